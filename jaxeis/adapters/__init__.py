@@ -1,0 +1,1 @@
+"""Games from other libraries' environments. None of those libraries is imported here."""

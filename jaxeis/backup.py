@@ -1,0 +1,143 @@
+"""The Bellman backup: successors, discounting, endings, masks and signs, for every solver.
+
+The functions on action values take NumPy arrays too, so the exact solver can use float64.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from . import rules
+from .core import Game, State, overrides
+from .noise import Choice
+from .seeds import Seed, pick
+
+WORST = 1e30  # stands for infinity, which would spoil products and gradients
+
+
+class Successor(NamedTuple):
+    """One branch of an expectation. The weights of an action's branches sum to 1."""
+
+    state: State
+    reward: Array
+    ended: Array
+    weight: Any
+
+
+class Branches(NamedTuple):
+    """How an expectation over successors is taken: `count` draws, or an exact sum."""
+
+    count: Any  # type: ignore[assignment]
+    exact: bool
+
+    @staticmethod
+    def of(game: Game, width: int) -> "Branches":
+        """Exact wherever that costs no more than `width` draws."""
+        outcomes = rules.num_outcomes(game)
+        if outcomes is not None and outcomes <= width:
+            return Branches(outcomes, True)
+        return Branches(width, False)
+
+    def draw(self, game: Game, seed: Seed, index: Array) -> Any:
+        """Branch `index`'s randomness. It does not depend on the state, so nodes can share it."""
+        return index if self.exact else game.noise.draw(seed, index, self.count)
+
+    def follow(self, game: Game, state: State, action: Array, draw: Any) -> Successor:
+        """Simulate one branch."""
+        noise, weight = None if game.noise is None else draw, 1 / self.count
+        if isinstance(game.noise, Choice):
+            weights = game.noise.weights(game, state, action)
+            valid = (weights >= 0).all() & (abs(weights.sum() - 1) < 1e-4)
+            if self.exact:
+                weight = weights[draw]
+                # An outcome that cannot happen may give NaN, so it is never simulated.
+                noise = jnp.where(weight > 0, draw, weights.argmax().astype(draw.dtype))
+            else:
+                noise = pick(weights, draw)
+        after, reward = rules.step(game, state, action, noise)
+        if isinstance(game.noise, Choice):
+            reward = jnp.where(valid, reward, jnp.nan)
+        return Successor(after, reward, rules.terminal(game, after), weight)
+
+
+def simulate(game: Game, state: State, action: Array, seed: Seed) -> Successor:
+    """One independent transition."""
+    one = Branches.of(game, 1)
+    return one.follow(game, state, action, one.draw(game, seed, jnp.int32(0)))
+
+
+def select(condition: Array, chosen: Any, other: Any) -> Any:
+    """`where` for pytrees; the condition's axes are the leading ones."""
+
+    def where(a: Array, b: Array) -> Array:
+        return jnp.where(condition[(..., *[None] * (a.ndim - condition.ndim))], a, b)
+
+    return jax.tree.map(where, chosen, other)
+
+
+def live_state(game: Game, parent: State, child: Successor) -> State:
+    """The state to evaluate next. The parent stands in for an ending, whose value may be NaN."""
+    return select(child.ended, parent, child.state) if overrides(game, "terminal") else child.state
+
+
+def safe_action(game: Game, state: State, action: Array) -> Array:
+    """The action to simulate. A legal one stands in for an illegal one, which may give NaN."""
+    if not overrides(game, "legal"):
+        return action
+    legal = rules.legal(game, state)
+    return jnp.where(legal[action], action, legal.argmax().astype(action.dtype))
+
+
+def _xp(array: Any) -> Any:
+    return array.__array_namespace__() if not isinstance(array, Array) else jnp
+
+
+def one_step(reward: Any, discount: Any, value: Any, ended: Any = None) -> Any:
+    """The return of a transition to a state worth `value`."""
+    return reward + discount * (value if ended is None else _xp(value).where(ended, 0, value))
+
+
+def sign(maximizer: Any) -> Any:
+    """1 for the maximizer and -1 for the minimizer: the factor from our view to the mover's."""
+    return 2 * maximizer.astype("int8") - 1
+
+
+def preference(q: Any, legal: Any, maximizer: Any) -> Any:
+    """Q [A, ...] as the mover sees it, with illegal actions last. `maximizer` is [...]."""
+    return _xp(q).where(legal, q * sign(maximizer)[None], -WORST)
+
+
+def best_value(q: Any, legal: Any, maximizer: Any) -> Any:
+    """The max or min [...] of Q [A, ...] over the legal actions; NaN if there are none."""
+    best = preference(q, legal, maximizer).max(0)
+    return _xp(q).where(best <= -WORST, float("nan"), best * sign(maximizer))
+
+
+def best_action(q: Any, legal: Any, maximizer: Any) -> Any:
+    """The first action [...] that attains `best_value`."""
+    return preference(q, legal, maximizer).argmax(0)
+
+
+def boltzmann(scores: Array, legal: Array, temperature: Any) -> Array:
+    """softmax(scores / temperature) over the legal actions [A]; greedy at temperature 0."""
+    scores = jnp.where(legal, scores, -WORST)
+    gap = jnp.where(legal, scores - jax.lax.stop_gradient(scores.max()), 0)
+    soft = jax.nn.softmax(jnp.where(legal, gap / jnp.where(temperature > 0, temperature, 1), -WORST))
+    greedy = (jnp.arange(len(scores)) == scores.argmax()).astype(soft.dtype)
+    return jnp.where((temperature > 0) | jnp.isnan(soft), soft, greedy)
+
+
+def action_values(game: Game, value: Any, state: State, seed: Seed, width: int) -> Array:
+    """Q [A] at one state, one step ahead of `value`. The actions share their draws."""
+    branches = Branches.of(game, width)
+
+    def branch(action: Array, index: Array) -> Array:
+        draw = branches.draw(game, seed, index)
+        after = branches.follow(game, state, safe_action(game, state, action), draw)
+        worth = value(live_state(game, state, after))
+        return after.weight * one_step(after.reward, game.discount, worth, after.ended)
+
+    actions, indices = (jnp.arange(n, dtype=jnp.int32) for n in (game.num_actions, branches.count))
+    return jax.vmap(jax.vmap(branch, (None, 0)), (0, None))(actions, indices).sum(1)

@@ -1,0 +1,177 @@
+"""Batching, chunking and sharding over states."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from . import rules
+from .core import Game, State
+from .struct import is_concrete
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def as_states(game: Game, states: State) -> tuple[State, tuple[int, ...]]:
+    """States as arrays of the game's dtypes, and their batch shape."""
+    specs, structure = jax.tree.flatten(spec := rules.state_spec(game))
+    expected = f"One state of {type(game).__name__} is {{}}, after any batch axes"
+    try:
+        given = structure.flatten_up_to(states)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{expected.format(rules.describe(spec))}: {error}") from None
+    leaves, batches = [], set()
+    for leaf, like in zip(given, specs, strict=True):
+        if not isinstance(leaf, Array):
+            leaf = np.asarray(leaf) if is_concrete(leaf) else jnp.asarray(leaf)
+        if leaf.dtype != like.dtype:
+            cast = leaf.astype(like.dtype)
+            if not jnp.issubdtype(like.dtype, jnp.inexact) and not _lossless(leaf, cast):
+                raise TypeError(
+                    f"{expected.format(rules.describe(spec))}; these {leaf.dtype} values do not fit."
+                )
+            leaf = cast
+        rank = leaf.ndim - like.ndim
+        batches.add(leaf.shape[:rank] if rank >= 0 and leaf.shape[rank:] == like.shape else None)
+        leaves.append(leaf)
+    states, batch = structure.unflatten(leaves), batches.pop()
+    if batches or batch is None:
+        raise ValueError(f"{expected.format(rules.describe(spec))}; got {rules.describe(states)}.")
+    return states, batch
+
+
+def _lossless(given: Any, cast: Any) -> bool:
+    if is_concrete(given) and is_concrete(cast):
+        return np.array_equal(given, cast)
+    return not jnp.issubdtype(given.dtype, jnp.inexact)
+
+
+def take(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def size(tree: Any) -> int:
+    """The length of the leading axis."""
+    return len(jax.tree.leaves(tree)[0])
+
+
+def reshape(tree: Any, rank: int, shape: tuple[int, ...]) -> Any:
+    """Give the first `rank` axes of every leaf this shape."""
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[rank:]), tree)
+
+
+def map_blocks(
+    function: Callable[[Array, Any], Any],
+    items: Any,
+    batch: tuple[int, ...],
+    block: int,
+    mesh: Mesh | None = None,
+) -> Any:
+    """Apply `function(positions [B], items [B])` to blocks of at most `block` items in turn.
+
+    The items and results have leading axes `batch`. With a mesh, each device takes its own
+    share of the blocks and talks to no other.
+    """
+    total, devices = math.prod(batch), mesh.size if mesh else 1
+    items = reshape(items, len(batch), (total,))
+    if total == 0:
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), items)
+        shapes = jax.eval_shape(function, jnp.zeros(1, jnp.int32), one)
+        return jax.tree.map(lambda x: jnp.zeros((*batch, *x.shape[1:]), x.dtype), shapes)
+    share = -(-total // devices)
+    rounds = -(-share // block)
+    block = -(-share // rounds)
+    if rounds > 1 and block > 32:  # whole vector registers
+        block = -(-block // 32) * 32
+        rounds = -(-share // block)
+    padded = devices * rounds * block
+
+    def pad(x: Array) -> Array:
+        return jnp.concatenate([x, jnp.broadcast_to(x[:1], (padded - total, *x.shape[1:]))])
+
+    def in_turn(positions: Array, items: Any) -> Any:
+        if rounds == 1:
+            return function(positions, items)
+        blocks = reshape((positions, items), 1, (rounds, block))
+        return reshape(jax.lax.map(lambda pair: function(*pair), blocks), 2, (rounds * block,))
+
+    run = in_turn
+    if mesh:
+        mesh, spec = _automatic(mesh), PartitionSpec(mesh.axis_names)
+        run = jax.shard_map(in_turn, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    results = run(
+        jnp.arange(padded, dtype=jnp.int32), jax.tree.map(pad, items) if padded > total else items
+    )
+    return reshape(take(results, slice(total)), 1, batch)
+
+
+def map_states(
+    function: Callable[[Any], Any], items: Any, batch: tuple[int, ...], mesh: Mesh | None = None
+) -> Any:
+    """`vmap` over leading axes `batch`, in bounded memory."""
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(batch) :], x.dtype), items)
+    block = 256 if math.prod(batch) <= 256 else lanes(footprint(function, one))
+    return map_blocks(lambda _, part: jax.vmap(function)(part), items, batch, block, mesh)
+
+
+def map_on_host(function: Callable[[Any], Any], items: Any, block: int) -> Any:
+    """NumPy results of a jitted function of `block` items, so that any number compile once."""
+    total = size(items)
+    rows = np.minimum(np.arange(-(-total // block) * block), total - 1).reshape(-1, block)
+    parts = jax.device_get([function(take(items, part)) for part in rows])
+    return take(concatenate(parts), slice(total))
+
+
+def concatenate(trees: list[Any], xp: Any = np) -> Any:
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), *trees)
+
+
+def gather(tree: Any, mesh: Mesh | None) -> Any:
+    """A full copy of sharded results on every device."""
+    if mesh is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(_automatic(mesh), PartitionSpec()))
+
+
+def _automatic(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def footprint(function: Callable[[Any], Any], argument: Any) -> int:
+    """The elements in the largest array that `function` makes for each item of a batch."""
+    marker = 1_000_003  # a batch size that no other axis has
+    many = jax.tree.map(lambda x: jax.ShapeDtypeStruct((marker, *x.shape), x.dtype), argument)
+    program = jax.make_jaxpr(jax.vmap(function))(many).jaxpr
+    arrays = [*program.invars, *(out for equation in program.eqns for out in equation.outvars)]
+    shapes = [getattr(array.aval, "shape", ()) for array in arrays]
+    return max(math.prod(shape) // marker for shape in [(marker,), *shapes] if marker in shape)
+
+
+def lanes(elements: int) -> int:
+    """How many items of this footprint to process at once: a cache's worth, or a GPU's."""
+    if on_cpu():
+        return max(2**17 // elements, min(1024, 2**22 // elements), 1)
+    return max(2**26 // elements, 1)
+
+
+def broadcast_map(function: Callable[..., Any], rank: int, *arguments: Any) -> Any:
+    """`vmap` over `rank` leading axes, sharing arguments along the axes where they have size 1."""
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def over(depth: int, *parts: Array) -> Any:
+        if depth == rank:
+            return function(*structure.unflatten(parts))
+        axes = [None if len(x) == 1 else 0 for x in parts]
+        parts = tuple(x[0] if len(x) == 1 else x for x in parts)
+        if 0 not in axes:
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], over(depth + 1, *parts))
+        return jax.vmap(lambda *xs: over(depth + 1, *xs), axes)(*parts)
+
+    return over(0, *leaves)

@@ -1,0 +1,103 @@
+"""Find the usual mistakes in a game before they become wrong answers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from . import backup, batch, rules
+from .core import Game, State
+from .noise import Choice
+from .seeds import Seed, as_key, pick
+
+STATES, MOVES = 256, 8
+
+
+def check_game(game: Game, key: Array | None = None) -> None:
+    """Raise an error that names the method and the fix, if short random episodes show a fault.
+
+    It checks shapes and dtypes, that `step` is pure, that rewards, features and probabilities
+    are sound, and that live states have a legal action. `solve` calls it for you.
+    """
+    name, spec = type(game).__name__, rules.state_spec(game)
+    game._validate()
+    _check_traces(game, spec)
+    key = jax.random.key(0) if key is None else as_key(key)
+    first, again = (jax.device_get(_episodes(key, game)) for _ in range(2))
+    if not np.array_equal(first["reward"], again["reward"], equal_nan=True):
+        raise _impure(game)
+    seen = batch.reshape(first, 2, (MOVES * STATES,))
+    for faulty, method, shown, fix in (
+        (~seen["legal"].any(1), "legal", "legal", "allow an action, or make the state terminal"),
+        (~np.isfinite(seen["features"]).all(1), "features", "features", "keep states finite"),
+        (
+            (seen["chances"] < 0).any(1) | ~(abs(seen["chances"].sum(1) - 1) < 1e-4),
+            *("noise", "chances", "Choice needs probabilities that sum to 1"),
+        ),
+        (~np.isfinite(seen["reward"]), "step", "reward", "rewards must be finite; forbid a move with legal"),
+    ):
+        for row in np.flatnonzero(faulty & seen["live"])[:1]:
+            action = f", action {seen['action'][row]}" if method in ("step", "noise") else ""
+            raise ValueError(
+                f"{name}.{method} gave {seen[shown][row]} in state "
+                f"{rules.show_state(seen['state'], row)}{action}; {fix}."
+            )
+
+
+def _impure(game: Game) -> ValueError:
+    return ValueError(
+        f"{type(game).__name__}.step gave different results for the same input, with noise = "
+        f"{game.noise}. Take all randomness from its third argument, and declare it as `noise`."
+    )
+
+
+def _check_traces(game: Game, spec: State) -> None:
+    """Randomness from NumPy or Python is frozen by tracing, so two traces differ."""
+
+    def trace() -> Any:
+        def one(state: State, action: Array, word: Array) -> Any:
+            return backup.simulate(game, state, action, Seed(word, word))
+
+        return jax.make_jaxpr(one)(spec, np.int32(0), np.uint32(0))
+
+    try:
+        first, again = trace(), trace()
+    except jax.errors.ConcretizationTypeError as error:
+        raise TypeError(
+            f"A method of {type(game).__name__} needs a traced value as a Python one. Use "
+            "jnp.where in place of `if`, and annotate sizes as int."
+        ) from error
+    except TypeError as error:
+        if game.noise is None and "None" in str(error):
+            raise TypeError(
+                f"{type(game).__name__}.step uses its noise, but noise = None declares the game "
+                "deterministic. Declare Key(), Normal(), Uniform() or Choice(...)."
+            ) from error
+        raise
+    pairs = zip(first.consts, again.consts, strict=False)
+    if str(first) != str(again) or not all(a is b or ((a == b) | (a != a)).all() for a, b in pairs):
+        raise _impure(game)
+
+
+@jax.jit
+def _episodes(key: Array, game: Game) -> dict[str, Any]:
+    def move(state: State, live: Array, seed: Seed) -> Any:
+        legal = rules.legal(game, state)
+        action = pick(legal.astype(float), seed.uniform())
+        after = backup.simulate(game, state, action, seed.child(0))
+        choice = isinstance(game.noise, Choice)
+        chances = game.noise.weights(game, state, action) if choice else jnp.ones(1)
+        rules.maximizer(game, state)
+        seen = {"state": state, "live": live, "legal": legal, "action": action, "chances": chances}
+        seen |= {"reward": after.reward, "features": rules.features(game, state)}
+        return (after.state, live & ~after.ended), seen
+
+    def move_all(carry: Any, step: Array) -> Any:
+        return jax.vmap(move)(*carry, Seed.of(key).child(step).child(jnp.arange(STATES)))
+
+    jax.eval_shape(lambda: rules.sample(key, game, 1, initial=True))
+    states = rules.sample(key, game, STATES)
+    live = ~jax.vmap(lambda state: rules.terminal(game, state))(states)
+    return jax.lax.scan(move_all, (states, live), jnp.arange(MOVES))[1]

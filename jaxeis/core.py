@@ -1,0 +1,146 @@
+"""The types that users meet: `Game`, `Plan` and `Solution`."""
+
+import dataclasses
+import inspect
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .noise import Key, Noise
+from .struct import Struct, check_count, check_range
+
+State = Any  # any pytree of arrays
+
+
+class Game(Struct):
+    """A simulator for one state of an MDP or a turn-based zero-sum game.
+
+    Subclass it, set `num_actions`, and write `step` and `sample_state`. Annotated attributes
+    become fields: floats and arrays are traced, and ints are static. Every reward and value is
+    the maximizer's.
+
+    Attributes:
+        discount: In [0, 1]; 1 for games that end.
+        num_actions: Actions are 0 to `num_actions` - 1.
+        noise: What `step` gets: `Key()`, `Normal()`, `Uniform()`, `Choice(...)`, or None.
+        mover_view: True if `features` shows the state from the mover's side, so that one
+            regressor can serve both players.
+        value_bound: No return exceeds this in size. Tree searches use it to prove a win.
+    """
+
+    # Typed by comments, since an annotation would make each a field of every game.
+    discount = 1.0  # type: Any
+    num_actions = None  # type: Any
+    noise = Key()  # type: Any
+    mover_view = False  # type: Any
+    value_bound = math.inf  # type: Any
+
+    def __init_subclass__(cls) -> None:
+        annotations = inspect.get_annotations(cls)
+        delegated = isinstance(cls.discount, property)
+        if "discount" in annotations:
+            cls.__annotations__ = annotations | {"discount": float}
+        elif "discount" not in cls.__dataclass_fields__ and not delegated:  # type: ignore[attr-defined]
+            cls.__annotations__ = annotations | {"discount": float}
+            cls.discount = dataclasses.field(default=cls.discount, kw_only=True)
+        super().__init_subclass__()
+
+    def _validate(self) -> None:
+        check_count(self, "num_actions")
+        check_range(self, "discount", high=1)
+        if not isinstance(self.noise, Noise):
+            raise TypeError(
+                f"{type(self).__name__}.noise is {self.noise!r}; "
+                "use Key(), Normal(), Uniform(), Choice(...) or None."
+            )
+
+    def step(self, state: State, action: Array, noise: Any) -> tuple[State, Any]:
+        """The next state and the maximizer's reward."""
+        raise NotImplementedError(f"{type(self).__name__} needs step(state, action, noise).")
+
+    def sample_state(self, key: Array) -> State:
+        """One of the states that the answer must be good on. Default: `initial_state`."""
+        if not overrides(self, "initial_state"):
+            raise NotImplementedError(
+                f"{type(self).__name__} needs sample_state(key) or initial_state(key): "
+                "it shows the shape of one state."
+            )
+        return self.initial_state(key)
+
+    def initial_state(self, key: Array) -> State:
+        """Where episodes begin. Default: `sample_state`."""
+        return self.sample_state(key)
+
+    def maximizer(self, state: State) -> Any:
+        """Whether the maximizer moves. Default: always."""
+        return True
+
+    def legal(self, state: State) -> Any:
+        """The mask [num_actions] of legal actions. Default: all."""
+        return jnp.ones(self.num_actions, bool)
+
+    def terminal(self, state: State) -> Any:
+        """Whether the game is over; such a state is worth 0. Default: never."""
+        return False
+
+    def features(self, state: State) -> Any:
+        """The vector that regressors see. Default: the flattened state."""
+        return jnp.concatenate([jnp.ravel(x).astype(float) for x in jax.tree.leaves(state)])
+
+
+def overrides(game: Game, method: str) -> bool:
+    """Whether the game replaces a default, so that work for an unused feature can be left out."""
+    return getattr(type(game), method) is not getattr(Game, method)
+
+
+class Plan(Struct):
+    """What a search found, for states with batch shape [...].
+
+    Attributes:
+        q: [..., A]. Illegal actions hold the mover's worst value, ∓1e30.
+        value: [...]. NaN where the simulator gave NaN or a live state had no legal action.
+        action: [...], the best legal action.
+        policy: [..., A], the improved policy.
+        transitions: Simulator calls for the whole batch, as an exact Python int.
+        visits: [..., A], the simulations through each action; None without a tree.
+    """
+
+    q: Array
+    value: Array
+    action: Array
+    policy: Array
+    transitions: int
+    visits: Array | None = None
+
+
+class Solution(Struct):
+    """A value and a policy, with an error. It is a pytree, and so are `value` and `policy`.
+
+    Attributes:
+        value: Maps states [...] to the maximizer's values [...].
+        policy: Maps states [...] to action probabilities [..., A].
+        error: The sup-norm error of `value`: a bound from `value_iteration`, else an estimate.
+        converged: Whether `error` is within the tolerance.
+        transitions: Simulator calls spent, those for the error included.
+        history: Arrays with one entry for each iteration or stage.
+        message: Why the solver stopped.
+    """
+
+    value: Any
+    policy: Any
+    error: float
+    converged: Any
+    transitions: float
+    history: dict[str, Any]
+    message: str = ""
+
+    def action(self, states: State) -> Array:
+        """The most probable actions [...]."""
+        return self.policy(states).argmax(-1)
+
+    def __repr__(self) -> str:
+        names = "error", "converged", "transitions", "message"
+        return f"Solution({', '.join(f'{name}={getattr(self, name)}' for name in names)})"

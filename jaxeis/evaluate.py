@@ -1,0 +1,242 @@
+"""Judge values and policies: play, exploitability and the Bellman residual."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from . import backup, batch, rules
+from .backup import Branches
+from .core import Game, Solution, State, overrides
+from .exact import finite_form, policy_table, solve_reached
+from .explore import only_live, wander
+from .functions import Policy, Value, as_pytree, guide
+from .search import Search
+from .seeds import Seed, as_key, pick, split
+from .struct import Struct
+
+
+class Estimate(NamedTuple):
+    """A mean and its standard error, which is 0 for an exact figure."""
+
+    mean: Any
+    standard_error: Any
+
+
+class Outcome(NamedTuple):
+    """The maximizer's mean return and its standard error; each episode's return, and whether it
+    reached an ending."""
+
+    mean: Array
+    standard_error: Array
+    returns: Array
+    ended: Array
+
+
+class Planner(Struct):
+    """A player that runs `search(key, game, value, state, prior)` before each move."""
+
+    search: Any
+    value: Any = None
+    prior: Any = None
+
+
+def _player(game: Game, player: Any) -> Any:
+    """A pytree: a `Planner`, or a function from one state to probabilities, or None."""
+    player = player.policy if isinstance(player, Solution) else player
+    player = Planner(player) if isinstance(player, Search) else player
+    if isinstance(player, Planner):
+        return Planner(player.search, guide(game, player.value, player.prior))
+    return as_pytree(player, game)
+
+
+def _chances(game: Game, policy: Any, state: State) -> Array:
+    legal = rules.legal(game, state)
+    if policy is None:
+        return legal.astype(float)
+    chances = jnp.asarray(policy.one(state) if isinstance(policy, Policy) else policy(state))
+    if chances.shape == () and jnp.issubdtype(chances.dtype, jnp.integer):
+        chances = jnp.arange(game.num_actions) == chances
+    if chances.shape != legal.shape:
+        raise TypeError(
+            f"The policy returned {rules.describe(chances)}; return an action, or "
+            f"{game.num_actions} probabilities."
+        )
+    return jnp.where(legal, chances.astype(float), 0)
+
+
+def _moves(seed: Seed, game: Game, player: Any, states: State) -> tuple[Array, Array]:
+    """Actions [N], and whether each is a proper choice."""
+    if isinstance(player, Planner):
+        plan = player.search(seed.key(), game, player.value, states)
+        return plan.action, ~jnp.isnan(plan.value)
+    chances = batch.map_states(functools.partial(_chances, game, player), states, (batch.size(states),))
+    return jax.vmap(pick)(chances, seed.uniform(jnp.arange(len(chances)))), chances.sum(1) > 0
+
+
+def play(
+    key: Array,
+    game: Game,
+    player: Any,
+    opponent: Any = "same",
+    *,
+    episodes: int = 256,
+    steps: int = 1000,
+    discounted: bool = True,
+    starts: State = None,
+) -> Outcome:
+    """Play episodes in one batch, `player` as the maximizer and `opponent` as the minimizer.
+
+    Each is a `Solution`, a search, a `Planner`, a function from one state to an action or to
+    probabilities, or None for random play. By default `player` plays both sides. A player with
+    no weight on any legal action makes the return NaN.
+
+    Args:
+        steps: Episodes are cut off after this many moves.
+        discounted: False sums the rewards as they are.
+        starts: A state for each episode. Default: `episodes` draws of `initial_state`.
+    """
+    players = [player] if isinstance(opponent, str) else [player, opponent]
+    first, rest = split(as_key(key), 2)
+    if starts is None:
+        starts = rules.sample(first, game, episodes, initial=True)
+    starts, shape = batch.as_states(game, starts)
+    starts = batch.reshape(starts, len(shape), (math.prod(shape),))
+    discount = game.discount if discounted else np.float64(1)
+    return _play(rest, game, [_player(game, x) for x in players], starts, steps, discount)
+
+
+@jax.jit
+def _play(key: Array, game: Game, players: Any, starts: State, steps: Array, discount: Any) -> Outcome:
+    count = batch.size(starts)
+
+    def move(carry: Any) -> Any:
+        step, states, ended, returns, weight = carry
+        seed = Seed.of(key).child(step)
+        choices = [_moves(seed.child(0), game, player, states) for player in players]
+        maximizer = jax.vmap(lambda state: rules.maximizer(game, state))(states)
+        actions, proper = backup.select(maximizer, choices[0], choices[-1])
+        seeds = seed.child(1).child(jnp.arange(count))
+        after = jax.vmap(functools.partial(backup.simulate, game))(states, actions, seeds)
+        returns += jnp.where(ended, 0, jnp.where(proper, weight * after.reward, jnp.nan))
+        states = backup.select(ended | after.ended, states, after.state)
+        return step + 1, states, ended | after.ended, returns, weight * discount
+
+    ended = jax.vmap(lambda state: rules.terminal(game, state))(starts)
+    start = 0, starts, ended, jnp.zeros(count), jnp.ones(())
+    _, _, ended, returns, _ = jax.lax.while_loop(lambda c: (c[0] < steps) & ~c[2].all(), move, start)
+    return Outcome(returns.mean(), returns.std(ddof=1) / math.sqrt(count), returns, ended)
+
+
+class _Against(Game):
+    """A game in which one side's moves are chance, drawn from a fixed policy."""
+
+    game: Game
+    policy: Any
+    as_maximizer: bool
+
+    discount = property(lambda self: self.game.discount)
+    num_actions = property(lambda self: self.game.num_actions)
+
+    def step(self, state: State, action: Array, noise: Array) -> tuple[State, Array]:
+        seed = Seed.of(noise)
+        forced = pick(_chances(self.game, self.policy, state), seed.uniform())
+        action = jnp.where(self._free(state), action, forced)
+        return backup.simulate(self.game, state, action, seed.child(0))[:2]
+
+    def _free(self, state: State) -> Array:
+        return rules.maximizer(self.game, state) == self.as_maximizer
+
+    def legal(self, state: State) -> Array:
+        only = jnp.arange(self.num_actions) == 0
+        return jnp.where(self._free(state), rules.legal(self.game, state), only)
+
+    def maximizer(self, state: State) -> Any:
+        return self.as_maximizer
+
+    def terminal(self, state: State) -> Any:
+        return self.game.terminal(state)
+
+    def sample_state(self, key: Array) -> State:
+        return self.game.initial_state(key)
+
+
+def exploitability(
+    key: Array, game: Game, policy: Any, search: Any = None, *, episodes: int = 256, steps: int = 1000
+) -> Estimate:
+    """The best-response gap of a policy that plays both sides, over the initial states.
+
+    That is what a best-responding maximizer gets against it, less what the maximizer gets
+    against a best-responding minimizer. It is 0 for an optimal policy; in an MDP it is the regret.
+
+    Without `search` the gap is exact, and the game must be finite. With a search or a `Planner`,
+    that plays the responses, and the estimate is a lower bound.
+    """
+    if search is None:
+        reached = finite_form(game)
+        chances, movers = policy_table(game, reached, policy), reached.table.maximizer
+        high, low = (solve_reached(game, reached, chances=chances, fixed=x) for x in (~movers, movers))
+        if not (high.converged and low.converged):
+            return Estimate(np.inf, 0.0)
+        if reached.prints is None:
+            weights = np.asarray(game.initial, float)  # type: ignore[attr-defined]
+            gaps = np.asarray(high.value(reached.states) - low.value(reached.states))
+            return Estimate(float(gaps @ weights / weights.sum()), 0.0)
+        starts = rules.sample(as_key(key), game, 4096, initial=True)
+        gaps = np.asarray(high.value(starts) - low.value(starts), float)
+        return Estimate(float(gaps.mean()), float(gaps.std() / len(gaps) ** 0.5))
+    fixed = _player(game, policy)
+    high, low = (
+        play(key, _Against(game, fixed, side), search, episodes=episodes, steps=steps).returns
+        for side in (True, False)
+    )
+    return Estimate((high - low).mean(), (high - low).std(ddof=1) / math.sqrt(episodes))
+
+
+def bellman_residual(key: Array, game: Game, value: Any, states: State, width: int = 256) -> Array:
+    """TV - V [...] at states [...], with `width` draws for each action."""
+    return _residual(as_key(key), game, guide(game, value, None), *batch.as_states(game, states), width)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _residual(key: Array, game: Game, guide: Any, states: State, shape: Any, width: int) -> Array:
+    def one(item: Any) -> Array:
+        state, seed = item
+        q = backup.action_values(game, lambda x: guide(x)[0], state, seed, width)
+        best = backup.best_value(q, rules.legal(game, state), rules.maximizer(game, state))
+        return jnp.where(rules.terminal(game, state), 0, best - guide(state)[0])
+
+    seeds = Seed.of(key).child(jnp.arange(math.prod(shape)).reshape(shape))
+    return batch.map_states(one, (states, seeds), shape)
+
+
+@functools.partial(jax.jit, static_argnames=("probes", "width"))
+def estimate_error(
+    key: Array, game: Game, value: Value, policy: Policy, probes: int = 1024, width: int = 128
+) -> tuple[Array, Array]:
+    """An estimate of a value's sup-norm error, and the simulator calls that it took.
+
+    It is the largest Bellman residual times the horizon: 1 / (1 - discount), or at discount 1
+    the longest of the policy's episodes. The probes are sampled states and the states that play
+    leads to, so it shows when play leaves the fitted region. Sampling noise only raises it.
+    """
+    keys, index = split(key, 4), jnp.arange(probes)
+    starts = only_live(game, rules.sample(keys[0], game, probes))
+
+    def logits(state: State) -> Array:
+        return policy.model(policy.game, state)[1]
+
+    moves = jnp.where(index % 2 == 0, 0, 1 + index // 4 % 32)
+    states, made = wander(keys[1], game, starts, logits, 0.5 * (index % 4 == 1), moves)
+    residual = abs(bellman_residual(keys[2], game, value, states, width)).max()
+    horizon, steps = jnp.asarray(1, float) / (1 - game.discount), made.max()
+    if overrides(game, "terminal"):
+        limit = jnp.where(game.discount < 1, 0, 1000)
+        longest = wander(keys[3], game, starts, logits, 0.0, limit)[1].max()
+        horizon, steps = jnp.where(longest < limit, jnp.maximum(longest, 1), horizon), steps + longest
+    calls = probes * (steps.astype(float) + game.num_actions * Branches.of(game, width).count)
+    return jnp.where(jnp.isinf(horizon), jnp.inf, residual * horizon), calls

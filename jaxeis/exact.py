@@ -1,0 +1,143 @@
+"""Exact solutions of finite games."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from . import batch
+from .core import Game, Solution, State
+from .functions import NEVER, Policy, Value
+from .iterate import solve_table
+from .reach import Reached, enumerate_states, find, state_size
+from .struct import Struct, is_concrete
+from .tabular import TabularGame
+
+MAX_STATES = 2_000_000
+
+
+class Lookup(Struct):
+    """Values [S] with actions [S] or probabilities [S, A]. Any other state gets NaN.
+
+    `prints` holds the states' fingerprints, or is None where states are indices.
+    """
+
+    prints: Array | None
+    values: Array
+    policy: Array
+
+    def __call__(self, game: Game, state: State) -> tuple[Array, Array]:
+        if self.prints is None:
+            row, known = state, (state >= 0) & (state < len(self.values))
+        else:
+            row, known = find(self.prints, state)
+        chances = self.policy[row]
+        if chances.ndim == 0:
+            chances = (jnp.arange(game.num_actions) == chances).astype(float)
+        logits = jnp.where(chances > 0, jnp.log(chances), NEVER)
+        return jnp.where(known, self.values[row], jnp.nan)[None], jnp.where(known, logits, jnp.nan)
+
+
+def value_iteration(
+    game: Game,
+    tolerance: float | None = None,
+    *,
+    policy: Any = None,
+    starts: State = None,
+    max_states: int | None = None,
+    max_iterations: int = 10_000,
+) -> Solution:
+    """The exact solution of a finite game, or the exact value of a fixed policy.
+
+    It runs on the host in float64, so not under `jit`. `error` is a true bound, rounding
+    included. A game with no finite value gives an infinite error and `converged=False`.
+
+    Args:
+        game: A `TabularGame`, or a game with deterministic or `Choice` noise.
+        tolerance: Stop at this error. Default: at the precision of the result's dtype.
+        policy: Evaluate this instead: a `Solution`, a function from one state to probabilities,
+            or for a `TabularGame`, actions [S] or probabilities [S, A].
+        starts: Enumerate from these states. Default: those that the game samples.
+        max_states: Refuse a game with more states. Default: 2 million, or fewer large ones.
+        max_iterations: Improvements of the policy.
+    """
+    reached = finite_form(game, starts, max_states)
+    chances = None if policy is None else policy_table(game, reached, policy)
+    return solve_reached(game, reached, tolerance, max_iterations, chances)
+
+
+def finite_form(game: Game, starts: State = None, max_states: int | None = None) -> Reached:
+    """A finite game's table and states."""
+    if not is_concrete(game):
+        raise TypeError("Exact solutions run on the host, so not under jit, vmap or grad; use EIS.")
+    if isinstance(game, TabularGame):
+        return Reached(game.table(), np.arange(game.num_states, dtype=np.int32), None, 0)  # type: ignore[arg-type]
+    limit = max_states or min(MAX_STATES, 2**26 // state_size(game))
+    return enumerate_states(game, int(limit), starts)
+
+
+def policy_table(game: Game, reached: Reached, policy: Any) -> np.ndarray:
+    """Probabilities [A, S], checked."""
+    table = reached.table
+    policy = policy.policy if isinstance(policy, Solution) else policy
+    if isinstance(policy, Policy):
+        policy = policy(reached.states)
+    elif callable(policy):
+        policy = batch.map_states(policy, jax.device_put(reached.states), table.terminal.shape)
+    elif reached.prints is not None:
+        raise TypeError("Only a TabularGame's policy can be an array; pass a function of a state.")
+    policy = np.asarray(policy)
+    if policy.shape == table.terminal.shape and policy.dtype.kind in "iu":
+        policy = policy[:, None] == np.arange(game.num_actions)
+    if policy.shape != table.legal.T.shape:
+        raise ValueError(f"The policy has shape {policy.shape}, not {table.legal.T.shape}.")
+    chances = np.where(table.terminal, 1 / game.num_actions, policy.T.astype(float))
+    proper = (chances >= 0).all(0) & (abs(chances.sum(0) - 1) < 1e-4)
+    for index in np.flatnonzero(~proper | (chances * ~table.legal > 0).any(0))[:1]:
+        raise ValueError(
+            f"In state {batch.take(reached.states, index)}, the policy {chances[:, index]} is "
+            "not a distribution over the legal actions."
+        )
+    return chances / chances.sum(0)
+
+
+def solve_reached(
+    game: Game,
+    reached: Reached,
+    tolerance: float | None = None,
+    iterations: int = 10_000,
+    chances: np.ndarray | None = None,
+    fixed: Any = True,
+) -> Solution:
+    """Solve an enumerated game, in which the states `fixed` follow `chances` [A, S] if given."""
+    if not (tolerance is None or tolerance > 0) or iterations < 1:
+        raise ValueError("tolerance and max_iterations must be positive.")
+    table = reached.table if chances is None else reached.table.following(chances, fixed)
+    dtype, largest = jnp.result_type(float), float(abs(table.rewards).max())
+    unit = float(np.finfo(dtype).eps) / 2
+    goal = unit * largest / 8 if tolerance is None else 0.75 * tolerance
+    solved = solve_table(table, float(game.discount), goal, iterations)
+    size, span = float(abs(solved.values).max()), float(np.ptp(solved.values))
+    error = solved.error
+    if np.isfinite(error):
+        error += unit * size + table.precision * (largest + span) * solved.horizon
+    if tolerance is None:
+        converged = solved.error <= max(goal, 1e-10 * (size + largest) * solved.horizon) < np.inf
+    else:
+        converged = error <= tolerance
+    if converged:
+        message = "solved exactly"
+    elif np.isinf(error):
+        message = "does not converge: play can go on for ever with rewards; use a discount below 1"
+    elif len(solved.residuals) >= iterations:
+        message = "reached max_iterations"
+    else:
+        message = f"the tolerance is below the rounding of {dtype} values"
+    policy = solved.actions.astype(np.int32) if chances is None else chances.T.astype(dtype)
+    model = Lookup(reached.prints, solved.values.astype(dtype), policy)  # type: ignore[arg-type]
+    history = {"residual": np.array(solved.residuals)}
+    return Solution(
+        Value(game, model), Policy(game, model), error, converged, reached.transitions, history, message
+    )

@@ -1,0 +1,53 @@
+"""Keep table look-ups from slowing the arithmetic around them on a CPU.
+
+XLA fuses a simulator and a tabulated value into one loop, and LLVM then leaves that whole loop
+scalar because of the look-up. Running the look-ups in a branch, which XLA never fuses across,
+lets everything before them vectorise.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Var
+
+
+def add_apart(total: Array, term: Callable[[], Array], always: Array) -> Array:
+    """`total + term()`, with the look-ups in `term` and what follows them in a loop of their own.
+
+    `always` is a traced True that the compiler cannot foresee.
+    """
+    closed = jax.make_jaxpr(term)()
+    program, late = closed.jaxpr, set()
+    head, tail = [], []
+    for equation in program.eqns:
+        if _is_lookup(equation, total.size) or not late.isdisjoint(_inputs(equation.invars)):
+            late.update(equation.outvars)
+            tail.append(equation)
+        else:
+            head.append(equation)
+    if late.isdisjoint(_inputs(program.outvars)):
+        return total + jax.core.eval_jaxpr(program, closed.consts)[0]
+    used = dict.fromkeys(var for equation in tail for var in _inputs(equation.invars))
+    crossing = [var for var in used if var not in late]
+    unnamed = program.debug_info.with_unknown_names()
+    before = program.replace(eqns=head, outvars=crossing, debug_info=unnamed)
+    after = program.replace(constvars=[], invars=crossing, eqns=tail, debug_info=unnamed)
+    values = jax.core.eval_jaxpr(before, closed.consts)
+    return jax.lax.cond(
+        always, lambda t: t + jax.core.eval_jaxpr(after, [], *values)[0], lambda t: t, total
+    )
+
+
+def _is_lookup(equation: Any, lanes: int) -> bool:
+    """A gather, for every lane, from a table that the lanes share."""
+    return (
+        equation.primitive is jax.lax.gather_p
+        and not equation.params["dimension_numbers"].operand_batching_dims
+        and equation.outvars[0].aval.size >= lanes
+    )
+
+
+def _inputs(atoms: Any) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]

@@ -1,0 +1,1 @@
+def learn(*a): raise NotImplementedError

@@ -1,0 +1,92 @@
+"""Run a loop's pure `step`: one `scan` when traced, else with progress, saving and Ctrl-C."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from tqdm import tqdm
+
+from .seeds import nth_key
+from .struct import is_concrete
+
+_BASE = 2**30
+
+
+def add_count(count: Any, more: int) -> Array:
+    """A count of transitions, as two int32 digits, plus a Python int. It stays exact."""
+    low = count[1] + more % _BASE
+    return jnp.stack([count[0] + more // _BASE + low // _BASE, low % _BASE]).astype(jnp.int32)
+
+
+def read_count(count: Array, more: Any = 0) -> Any:
+    """The count plus `more`: exact in float64 where the numbers can be seen."""
+    xp: Any = np if is_concrete((count, more)) else jnp
+    high, low = xp.asarray(count, float)
+    return high * _BASE + low + xp.asarray(more, float)
+
+
+def progress(total: float | None, unit: str) -> Any:
+    """A bar that shows on a terminal only, and only once a run has lasted."""
+    return tqdm(total=total, unit=f" {unit}", disable=None, delay=2, leave=False)
+
+
+class Run(NamedTuple):
+    state: Any
+    history: dict[str, Any]
+    interrupted: bool = False
+
+
+def drive(
+    step: Callable[[Array, Any], tuple[Any, dict[str, Array]]],
+    key: Array,
+    state: Any,
+    iterations: int,
+    checkpoint: Any = None,
+    identity: Any = None,
+    finished: Callable[[Any], bool] = lambda _: False,
+) -> Run:
+    """Apply `step(key, state)` up to `iterations` times.
+
+    A checkpoint is resumed only if it was saved with the same `identity`, a pytree.
+    """
+    if not isinstance(iterations, int | np.integer) or iterations < 1:
+        raise ValueError(f"iterations must be a positive int, not {iterations!r}.")
+    if not is_concrete((key, state, identity)):
+        if checkpoint is not None:
+            raise ValueError("A run under jit, vmap or grad cannot write checkpoints.")
+        steps = jnp.arange(iterations)
+        return Run(*jax.lax.scan(lambda s, i: step(nth_key(key, i), s), state, steps))
+    rows: list[dict[str, Any]] = []
+    if checkpoint is not None and (saved := checkpoint.resume((key, identity), state)):
+        state, history = saved
+        rows = [dict(zip(history, row, strict=True)) for row in zip(*history.values(), strict=True)]
+        if len(rows) > iterations:
+            raise ValueError(f"The checkpoint is at iteration {len(rows)}, past {iterations}.")
+    done, interrupted = len(rows), False
+
+    def history_so_far() -> dict[str, Any]:
+        return {name: np.array([row[name] for row in rows[:done]]) for name in rows[0]}
+
+    def save() -> None:
+        if checkpoint is not None:
+            checkpoint.write(done, (key, identity), state, history_so_far())
+
+    with progress(iterations, "iterations") as bar:
+        bar.update(done)
+        try:
+            while done < iterations and not finished(state):
+                after, info = step(nth_key(key, done), state)
+                rows.append(jax.device_get(info))
+                state, done = after, done + 1  # together, so that Ctrl-C cannot part them
+                bar.update()
+                if checkpoint is not None and done % checkpoint.every == 0:
+                    save()
+        except KeyboardInterrupt:
+            if not done:
+                raise
+            interrupted = True
+    save()
+    return Run(state, history_so_far(), interrupted)

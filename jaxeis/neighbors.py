@@ -1,0 +1,119 @@
+"""Exact k-nearest-neighbour regression."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .core import Game, State
+from .lattice import view
+from .regress import Examples, standardiser, viewed
+from .struct import Struct, check_count
+
+_APART = 1e9  # separates the players, and unlabelled states, along an extra axis
+
+
+class NearestNeighbors(Struct):
+    """The mean over the `k` nearest examples of the same player, in standardised features."""
+
+    k: int = 8
+
+    def _validate(self) -> None:
+        check_count(self, "k")
+
+    def init(self, key: Array, game: Game, pilot: State, like: Examples) -> "Neighborhood":
+        if len(like.values) < self.k:
+            raise ValueError(f"k is {self.k}, but there are only {len(like.values)} examples.")
+        shift, factor = standardiser(jax.vmap(lambda state: view(game, state)[1])(pilot))
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+        return self._store(game, shift, factor, blank)
+
+    def fit(
+        self, key: Array, game: Game, model: "Neighborhood", examples: Examples
+    ) -> "Neighborhood":
+        return self._store(game, model.shift, model.factor, examples)
+
+    def _store(self, game: Game, shift: Array, factor: Array, examples: Examples) -> "Neighborhood":
+        side, x, values = viewed(game, examples)
+        group = jnp.where(examples.weights.max(1) > 0, side, 3)
+        index = Index.of(_place(group, x, shift, factor))
+        return Neighborhood(index, shift, factor, values, examples.weights, examples.policy, self.k)
+
+
+def _place(group: Array, x: Array, shift: Array, factor: Array) -> Array:
+    x = jax.vmap(lambda row: (row - shift) * factor)(x)
+    return jnp.concatenate([x, _APART * group[:, None].astype(x.dtype)], 1)
+
+
+class Index(Struct):
+    """The leaves of a k-d tree: points [L, D, B], their ids [L, B], and boxes [D, L]."""
+
+    points: Array
+    ids: Array
+    low: Array
+    high: Array
+
+    @staticmethod
+    def of(points: Array) -> "Index":
+        """Halve points [N, D] along the widest axis until about the square root of N remain."""
+        count, dimensions = points.shape
+        # Boxes prune next to nothing in many dimensions, so there one leaf holds everything.
+        depth = max(0, math.ceil(math.log2(count / 8) / 2) + 1) if dimensions <= 7 else 0
+        ids = jnp.arange(-(-count // 2**depth) * 2**depth, dtype=jnp.int32)[None]
+        for _ in range(depth):
+            cloud = jax.lax.stop_gradient(points)[ids % count]
+            widest = jnp.ptp(cloud, axis=1).argmax(1)
+            order = jnp.take_along_axis(cloud, widest[:, None, None], 2)[..., 0].argsort(1)
+            ids = jnp.take_along_axis(ids, order, 1).reshape(2 * len(ids), -1)
+        cloud = points[ids % count]
+        padded = jnp.where((ids < count)[..., None], cloud, 100 * _APART)
+        return Index(padded.swapaxes(1, 2), ids % count, cloud.min(1).T, cloud.max(1).T)
+
+    def nearest(self, x: Array, k: int) -> tuple[Array, Array]:
+        """The squared distances and ids [k] of the points nearest to x [D]."""
+        points, low, high, x = jax.lax.stop_gradient((self.points, self.low, self.high, x))
+
+        def closeness(leaf: Any) -> Any:
+            # Differences, not the expanded square, which cancels far from the origin.
+            return -sum((row - at) ** 2 for row, at in zip(points[leaf], x, strict=True))
+
+        if len(points) == 1:
+            scores, where = jax.lax.top_k(closeness(0), k)
+            return -scores, self.ids[0, where]
+
+        def visit(search: tuple[Array, ...]) -> tuple[Array, ...]:
+            gaps, scores, ids = search
+            leaf = gaps.argmin()
+            scores, where = jax.lax.top_k(jnp.concatenate([scores, closeness(leaf)]), k)
+            ids = jnp.concatenate([ids, self.ids[leaf]])[where]
+            return jnp.where(jnp.arange(len(gaps)) == leaf, jnp.inf, gaps), scores, ids
+
+        outside = jnp.maximum(jnp.maximum(low - x[:, None], x[:, None] - high), 0)
+        start = sum(outside**2), jnp.full(k, -jnp.inf), jnp.zeros(k, jnp.int32)
+        _, scores, ids = jax.lax.while_loop(lambda s: s[0].min() < -s[1][-1], visit, start)  # type: ignore[arg-type,union-attr]
+        return -scores, ids
+
+
+class Neighborhood(Struct):
+    """A fitted `NearestNeighbors`."""
+
+    index: Index
+    shift: Array
+    factor: Array
+    values: Array
+    weights: Array
+    policy: Array | None
+    k: int
+
+    def __call__(self, game: Game, state: State) -> tuple[Array, Array]:
+        side, x, factor = view(game, state)
+        point = _place(side[None], x[None], self.shift, self.factor)[0]
+        distances, ids = self.index.nearest(point, self.k)
+        weights = self.weights[ids] * (distances < _APART**2 / 2)[:, None]
+        values = (weights * self.values[ids]).sum(0) / jnp.maximum(weights.sum(0), 1e-30)
+        if self.policy is None:
+            return values * factor, jnp.zeros(game.num_actions)
+        votes = jnp.where(weights.max(1, keepdims=True) > 0, self.policy[ids], 0).mean(0)
+        return values * factor, jnp.log(votes + 1e-9)

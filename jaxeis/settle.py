@@ -1,0 +1,91 @@
+"""Values from a finished tree that are fit to be regression targets.
+
+The mean return through a node includes its exploration, which biases it. So the values are backed
+up once more, from the leaves, along the well-tried actions alone. The result is differentiable.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from . import backup
+from .core import Game, State
+from .seeds import Seed
+from .tree import (
+    ENTRY, NEXT, PARENT, PROVEN, RAW, REWARD, SIGN, WEIGHT,
+    Grower, Shape, Tree, read, store,
+)  # fmt: skip
+
+
+def settle(
+    shape: Shape, seeds: Seed, game: Game, guide: Any, states: State, tree: Tree
+) -> tuple[Array, Array]:
+    """The roots' Q [B, A] and values [B]. Untried actions get the value function's estimate."""
+    raw, reward, weight = _outcomes(shape, seeds, game, guide, states, tree)
+    roots, slots = jnp.arange(raw.shape[1], dtype=jnp.int32), shape.branches.count
+    sampled = slots > 1
+
+    def value(index: Any, sums: Array) -> tuple[Array, Array]:
+        (prior, visits, total, exact), sign = tree.edges[index].T, tree.nodes[index, :, SIGN]
+        sums = sums[index].T
+        q = sums[0] / jnp.where(visits > 0, sums[1], 1) if sampled else sums[0]
+        lost = (exact > 0) & (total * sign[None] <= -game.value_bound * (1 - 1e-6) * visits)
+        most = jnp.where(lost, 0, visits).max(0)
+        trusted = (visits > 0) & ((2 * visits >= most[None]) | (exact > 0))
+        best = backup.best_value(q, trusted, sign > 0)
+        # With little tried below it, a node's own estimate is the better guess.
+        trust = jnp.where(visits > 0, prior, 0).sum(0) ** 2
+        if sampled:
+            complete = jnp.where(trusted, sums[1], 1).min(0) > 1 - 1e-5
+            trust *= jnp.where(complete, 1, most / (most + 4))
+        sure = (tree.links[index, :, NEXT] == PROVEN) | (index == 0) | (shape.expansions > 1)
+        trust = jnp.where(sure, 1, jnp.where(most > 0, trust, 0))
+        best = jnp.where(trusted.any(0), best, raw[index])
+        return jnp.where(visits > 0, q, raw[index][None]), raw[index] + trust * (best - raw[index])
+
+    def pass_up(sums: Array, index: Array) -> tuple[Array, None]:
+        returned = backup.one_step(reward[index], game.discount, value(index, sums)[1])
+        parts = [weight[index] * returned, weight[index]] if sampled else [returned]
+        at = sums.at[tree.links[index, :, PARENT], roots, tree.links[index, :, ENTRY] // slots]
+        options: Any = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
+        return at.add(jnp.stack(parts, 1), **options), None
+
+    sums = jnp.zeros((*tree.edges.shape[:3], 1 + sampled))
+    sums = jax.lax.scan(pass_up, sums, jnp.arange(shape.nodes - 1, 0, -1, dtype=jnp.int32))[0]
+    q, best = value(0, sums)
+    return q.T, best
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _outcomes(shape: Shape, seeds: Seed, game: Game, guide: Any, states: State, tree: Tree) -> Any:
+    """Each node's estimate, reward and chance, [N, B]."""
+    return tree.nodes[..., RAW], tree.nodes[..., REWARD], tree.nodes[..., WEIGHT]
+
+
+@_outcomes.defjvp
+def _replayed(shape: Shape, primals: Any, tangents: Any) -> Any:
+    """The tree grew in loops with no derivative, so replay its transitions to get one."""
+    seeds, *inputs, tree = primals
+
+    def replay(game: Game, guide: Any, roots: State) -> Any:
+        grower = Grower(None, shape, seeds, game, guide)
+
+        def again(states: State, index: Array) -> Any:
+            used = tree.links[index, :, PARENT] >= 0
+            source = jnp.where(used, index, 1)  # node 1 always exists, and is a legal move
+            parent, entry = (read(tree.links, source)[:, column] for column in (PARENT, ENTRY))
+            before = grower.state(states, parent)
+            after = grower.transition(before, parent, entry)
+            live = backup.select(after.ended, before, after.state)
+            value = jnp.where(after.ended, 0, jax.vmap(guide)(live)[0])
+            return store(states, index, live), (value, after.reward, after.weight + 0 * value)
+
+        indices = jnp.arange(1, shape.nodes, dtype=jnp.int32)
+        rest = jax.lax.scan(again, store(tree.states, 0, roots), indices)[1]
+        value = jax.vmap(guide)(roots)[0][None]
+        return tuple(map(jnp.concatenate, zip((value, 0 * value, 0 * value), rest, strict=True)))
+
+    return _outcomes(shape, *primals), jax.jvp(replay, tuple(inputs), tuple(tangents[1:4]))[1]

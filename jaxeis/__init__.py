@@ -1,10 +1,21 @@
+"""Solve, search and learn MDPs and turn-based zero-sum games in JAX."""
+
+from . import games, plot, vaml
+from .adapters.gymnasium import from_gymnasium
+from .adapters.gymnax import from_gymnax
+from .adapters.pgx import from_pgx
 from .check import check_game
+from .checkpoint import Checkpoint, CheckpointError, load, save
 from .core import Game, Plan, Solution
+from .data import LoggedGame, Transitions
 from .discretize import discretize
 from .eis import EIS
-from .evaluate import *
+from .evaluate import Planner, bellman_residual, estimate_error, exploitability, play
 from .exact import value_iteration
-from .explore import *
+from .explore import BoltzmannPlay, CellCover, EpsilonGreedyPlay, UniformStates
+from .gaussian import LinearGaussian, NeuralGaussian
+from .mcts import PUCT, FixedDepthMCTS, GumbelMCTS
+from .models import LowRankModel, TabularModel
 from .neighbors import NearestNeighbors
 from .neural import Neural
 from .noise import Choice, Key, Normal, Uniform
@@ -12,7 +23,53 @@ from .regress import Grid
 from .search import SparseSampling
 from .solve import solve
 from .tabular import TabularGame
-from .mcts import PUCT, FixedDepthMCTS, GumbelMCTS
-from .adapters.pgx import from_pgx
-from .adapters.gymnax import from_gymnax
-from .adapters.gymnasium import from_gymnasium
+from .vaml import IterVAML
+
+__all__ = [
+    "games",
+    "plot",
+    "vaml",
+    "from_gymnasium",
+    "from_gymnax",
+    "from_pgx",
+    "check_game",
+    "Checkpoint",
+    "CheckpointError",
+    "load",
+    "save",
+    "Game",
+    "Plan",
+    "Solution",
+    "LoggedGame",
+    "Transitions",
+    "discretize",
+    "EIS",
+    "Planner",
+    "bellman_residual",
+    "estimate_error",
+    "exploitability",
+    "play",
+    "value_iteration",
+    "BoltzmannPlay",
+    "CellCover",
+    "EpsilonGreedyPlay",
+    "UniformStates",
+    "LinearGaussian",
+    "NeuralGaussian",
+    "PUCT",
+    "FixedDepthMCTS",
+    "GumbelMCTS",
+    "LowRankModel",
+    "TabularModel",
+    "NearestNeighbors",
+    "Neural",
+    "Choice",
+    "Key",
+    "Normal",
+    "Uniform",
+    "Grid",
+    "SparseSampling",
+    "solve",
+    "TabularGame",
+    "IterVAML",
+]

@@ -57,6 +57,11 @@ def take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
 
 
+def pick_row(table: Array, side: Array) -> Array:
+    """`table[side]` for one or two players, as a select: a gather would not vectorise."""
+    return table[0] if len(table) == 1 else jnp.where(side, table[1], table[0])
+
+
 def size(tree: Any) -> int:
     """The length of the leading axis."""
     return len(jax.tree.leaves(tree)[0])

@@ -57,6 +57,9 @@ class Game(Struct):
                 "use Key(), Normal(), Uniform(), Choice(...) or None."
             )
 
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Game, method)
+
     def step(self, state: State, action: Array, noise: Any) -> tuple[State, Any]:
         """The next state and the maximizer's reward."""
         raise NotImplementedError(f"{type(self).__name__} needs step(state, action, noise).")
@@ -93,7 +96,7 @@ class Game(Struct):
 
 def overrides(game: Game, method: str) -> bool:
     """Whether the game replaces a default, so that work for an unused feature can be left out."""
-    return getattr(type(game), method) is not getattr(Game, method)
+    return game._overrides(method)
 
 
 class Plan(Struct):
@@ -127,6 +130,7 @@ class Solution(Struct):
         transitions: Simulator calls spent, those for the error included.
         history: Arrays with one entry for each iteration or stage.
         message: Why the solver stopped.
+        model: From `IterVAML`, the fitted model.
     """
 
     value: Any
@@ -136,6 +140,7 @@ class Solution(Struct):
     transitions: float
     history: dict[str, Any]
     message: str = ""
+    model: Game | None = None
 
     def action(self, states: State) -> Array:
         """The most probable actions [...]."""

@@ -116,7 +116,7 @@ def place(game: Game, region: Region, cells: int) -> Discretization:
             project = functools.partial(_project, game, scale)
             nodes = batch.map_on_host(project, (guesses, wanted), BLOCK)
         else:
-            nodes = _unflatten(game, wanted)
+            nodes = rules.unflatten(game, wanted)
         actual, position, live, _ = batch.map_on_host(locate, nodes, BLOCK)
         valid = live & (actual == side) & (abs(position - grid).max(1) <= 1)
         if not valid.any():
@@ -138,15 +138,6 @@ def _nearest(marked: np.ndarray) -> np.ndarray:
 
     where = distance_transform_edt(~marked, return_distances=False, return_indices=True)
     return np.ravel_multi_index(tuple(where), marked.shape).ravel()
-
-
-def _unflatten(game: Game, flat: np.ndarray) -> State:
-    specs, structure = jax.tree.flatten(rules.state_spec(game))
-    parts = np.split(flat, np.cumsum([spec.size for spec in specs])[:-1], 1)
-    return structure.unflatten(
-        (x if spec.dtype.kind == "f" else np.rint(x)).astype(spec.dtype).reshape(-1, *spec.shape)
-        for x, spec in zip(parts, specs, strict=True)
-    )
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from .backup import Branches
 from .core import Game, Solution, State, overrides
 from .exact import finite_form, policy_table, solve_reached
 from .explore import only_live, wander
-from .functions import Policy, Value, as_pytree, guide
+from .functions import Policy, Value, as_pytree, guide, policy_chances
 from .search import Search
 from .seeds import Seed, as_key, pick, split
 from .struct import Struct
@@ -54,27 +54,12 @@ def _player(game: Game, player: Any) -> Any:
     return as_pytree(player, game)
 
 
-def _chances(game: Game, policy: Any, state: State) -> Array:
-    legal = rules.legal(game, state)
-    if policy is None:
-        return legal.astype(float)
-    chances = jnp.asarray(policy.one(state) if isinstance(policy, Policy) else policy(state))
-    if chances.shape == () and jnp.issubdtype(chances.dtype, jnp.integer):
-        chances = jnp.arange(game.num_actions) == chances
-    if chances.shape != legal.shape:
-        raise TypeError(
-            f"The policy returned {rules.describe(chances)}; return an action, or "
-            f"{game.num_actions} probabilities."
-        )
-    return jnp.where(legal, chances.astype(float), 0)
-
-
 def _moves(seed: Seed, game: Game, player: Any, states: State) -> tuple[Array, Array]:
     """Actions [N], and whether each is a proper choice."""
     if isinstance(player, Planner):
         plan = player.search(seed.key(), game, player.value, states)
         return plan.action, ~jnp.isnan(plan.value)
-    chances = batch.map_states(functools.partial(_chances, game, player), states, (batch.size(states),))
+    chances = batch.map_states(functools.partial(policy_chances, game, player), states, (batch.size(states),))
     return jax.vmap(pick)(chances, seed.uniform(jnp.arange(len(chances)))), chances.sum(1) > 0
 
 
@@ -144,7 +129,7 @@ class _Against(Game):
 
     def step(self, state: State, action: Array, noise: Array) -> tuple[State, Array]:
         seed = Seed.of(noise)
-        forced = pick(_chances(self.game, self.policy, state), seed.uniform())
+        forced = pick(policy_chances(self.game, self.policy, state), seed.uniform())
         action = jnp.where(self._free(state), action, forced)
         return backup.simulate(self.game, state, action, seed.child(0))[:2]
 

@@ -54,6 +54,22 @@ class Policy(Fitted):
         return boltzmann(self.model(self.game, state)[1], rules.legal(self.game, state), 1.0)
 
 
+def policy_chances(game: Game, policy: Any, state: State) -> Array:
+    """Weights [A] on the legal actions, from a function of one state; None plays at random."""
+    legal = rules.legal(game, state)
+    if policy is None:
+        return legal.astype(float)
+    chances = jnp.asarray(policy.one(state) if isinstance(policy, Policy) else policy(state))
+    if chances.shape == () and jnp.issubdtype(chances.dtype, jnp.integer):
+        chances = jnp.arange(game.num_actions) == chances
+    if chances.shape != legal.shape:
+        raise TypeError(
+            f"The policy returned {rules.describe(chances)}; return an action, or "
+            f"{game.num_actions} probabilities."
+        )
+    return jnp.where(legal, chances.astype(float), 0)
+
+
 class Lookahead(Struct):
     """A model whose policy is greedy one step ahead of another model's values."""
 

@@ -8,6 +8,7 @@ from jax import Array
 
 from . import rules
 from .backup import sign
+from .batch import pick_row
 from .core import Game, State
 from .struct import Struct
 
@@ -36,16 +37,16 @@ class Lattice(Struct):
     def position(self, side: Array, x: Array) -> Array:
         """Features [D] in units of nodes, not yet clipped to the lattice."""
         length = jnp.where(self.high > self.low, self.high - self.low, 1)
-        offset = x - _row(self.low, side)
+        offset = x - pick_row(self.low, side)
         if self.tails is None or self.reach is None:
-            return offset * _row(self.cells / length, side)
-        t, cells = offset / _row(length, side), _row(self.cells, side)
+            return offset * pick_row(self.cells / length, side)
+        t, cells = offset / pick_row(length, side), pick_row(self.cells, side)
         ends = []
         for tail, reach, past in zip(self.tails, self.reach, (-t, t - 1), strict=True):
-            tail, reach, past = _row(tail, side), _row(reach, side), jnp.maximum(past, 0)
+            tail, reach, past = pick_row(tail, side), pick_row(reach, side), jnp.maximum(past, 0)
             warped = tail * jnp.log1p(4 * past) / jnp.log1p(4 * jnp.where(tail > 0, reach, 1))
             ends.append(jnp.where(tail > 0, warped, past * cells))
-        return _row(self.tails[0], side) + jnp.clip(t, 0, 1) * cells - ends[0] + ends[1]
+        return pick_row(self.tails[0], side) + jnp.clip(t, 0, 1) * cells - ends[0] + ends[1]
 
     def axis(self, side: int, axis: int) -> np.ndarray:
         """The nodes' coordinates along one axis: the inverse of `position`."""
@@ -66,8 +67,8 @@ class Lattice(Struct):
         Fractions extrapolate by up to `overhang` cells past the lattice, and then stay constant.
         """
         shape = self.shape().astype(jnp.int32)
-        position, last = self.position(side, x), _row(shape - 1, side)
-        index = _row(jnp.cumsum(shape.prod(1)) - shape.prod(1), side).astype(jnp.int32)
+        position, last = self.position(side, x), pick_row(shape - 1, side)
+        index = pick_row(jnp.cumsum(shape.prod(1)) - shape.prod(1), side).astype(jnp.int32)
         fractions = []
         for axis, stride in enumerate(self._strides(side)):
             along = jnp.clip(position[axis], -overhang, last[axis] + overhang)
@@ -78,7 +79,7 @@ class Lattice(Struct):
 
     def corners(self, side: Array, first: Array) -> list[Array]:
         """The 2**D nodes of a cell, in C order."""
-        single, nodes = _row(self.shape() == 1, side), [first]
+        single, nodes = pick_row(self.shape() == 1, side), [first]
         for axis, stride in enumerate(self._strides(side)):
             step = jnp.where(single[axis], 0, stride)
             nodes = [index for node in nodes for index in (node, node + step)]
@@ -95,12 +96,7 @@ class Lattice(Struct):
     def _strides(self, side: Array) -> list[Any]:
         shape = self.shape().astype(jnp.int32)
         inner = [shape[:, k:].prod(1, dtype=jnp.int32) for k in range(1, shape.shape[1])]
-        return [*(_row(stride, side) for stride in inner), jnp.int32(1)]
-
-
-def _row(table: Array, side: Array) -> Array:
-    """`table[side]` for one or two players, as a select: a gather would not vectorise."""
-    return table[0] if len(table) == 1 else jnp.where(side, table[1], table[0])
+        return [*(pick_row(stride, side) for stride in inner), jnp.int32(1)]
 
 
 def view(game: Game, state: State) -> tuple[Array, Array, Any]:

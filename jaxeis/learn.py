@@ -1,1 +1,112 @@
-def learn(*a): raise NotImplementedError
+"""`solve` with a network: EIS with its parts chosen from the game, watched for divergence."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from . import backup, rules
+from .backup import Branches
+from .core import Game, Solution, overrides
+from .eis import EIS, EISState
+from .evaluate import estimate_error
+from .explore import EpsilonGreedyPlay
+from .functions import Lookahead, Policy, Value
+from .loop import drive, read_count
+from .mcts import GumbelMCTS
+from .neural import Neural
+from .search import SparseSampling
+from .seeds import Seed, nth_key, split
+
+ROUNDS = 20  # checks of the error, spread over the budget
+RATE = 4e-3
+
+
+class _Progress(NamedTuple):
+    state: EISState
+    error: Array
+    spent: Array
+    rate: Array
+
+
+def _looks_random(key: Array, game: Game) -> bool:
+    """Whether the noise changed any of a few thousand transitions. It may be declared but idle."""
+    if game.noise is None:
+        return False
+
+    def differs(state: Any, seed: Seed) -> Array:
+        action = backup.safe_action(game, state, (seed.bits() % game.num_actions).astype(jnp.int32))
+        one, other = (backup.simulate(game, state, action, seed.child(k))[:2] for k in range(2))
+        return jnp.array(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), one, other))).any()
+
+    seeds = Seed.of(key).child(jnp.arange(1024))
+    return bool(jax.jit(jax.vmap(differs))(rules.sample(key, game, 1024), seeds).any())
+
+
+def choose(game: Game, random: bool) -> EIS:
+    """A search of a few dozen leaves, and self-play that also visits the sampled states."""
+    actions, contest = game.num_actions, overrides(game, "maximizer") and overrides(game, "terminal")
+    width = Branches.of(game, 8).count if random else 1
+    depth = max(1, min(4, int(np.log(32.5) / np.log(max(2, actions * width)))))
+    search: Any = SparseSampling(depth, width)
+    if (contest and not random) or actions * width > 256:
+        search = GumbelMCTS(32)
+    hidden = (64, 64) if rules.num_features(game) <= 16 else (128, 128)
+    horizon = min(200.0, 2 / max(1 - float(game.discount), 1e-9))
+    anywhere = 0.25 if overrides(game, "initial_state") else 1.0
+    explorer = EpsilonGreedyPlay(1024, 3 if contest else 8, horizon, anywhere, 0.4 if contest else 0.15)
+    regressor = Neural(hidden=hidden, steps=32, learning_rate=RATE)
+    return EIS(search, regressor, explorer, replay=4 if contest else 1)
+
+
+def learn(
+    key: Array, game: Game, tolerance: float, budget: float, spent: int, checkpoint: Any
+) -> Solution:
+    keys = split(key, 4)
+    random = _looks_random(keys[0], game)
+    eis, spent = choose(game, random), spent + 2048
+    start, width = eis.init(keys[1], game), 64 if random else 1
+    spent += int(read_count(start.count))
+    each = eis.search.cost(game, 1024).transitions + 1024 * eis.explorer.stride
+    check = 1024 * (game.num_actions * width + 32 + (1000 if game.discount == 1 else 0))
+    rounds = int(min(ROUNDS, (budget - spent) // (4 * max(each, check))))
+    if rounds < 1:
+        raise ValueError(f"The budget is too small: a network needs {spent + 4 * max(each, check):,}.")
+    iterations = int(((budget - spent) / rounds - check) // each)
+
+    def one_round(key: Array, before: _Progress) -> tuple[_Progress, dict[str, Any]]:
+        state, largest = before.state, []
+        for iteration in range(iterations):
+            # The fits get gentler towards the end of the budget, which settles the last digits.
+            left = 1 - int(state.iteration) / (rounds * iterations)
+            rate = float(before.rate) * min(1, 0.05 + 2 * left)
+            loop = eis.replace(regressor=eis.regressor.replace(learning_rate=rate))
+            state, info = loop.step(nth_key(key, iteration), game, state)
+            largest.append(info["change"])
+        value, policy = Value(game, state.model), Policy(game, state.model)
+        error, calls = estimate_error(nth_key(key, iterations), game, value, policy, width=width)
+        total = before.spent + iterations * each + float(calls)
+        after = _Progress(state, np.float64(error), total, before.rate)  # type: ignore[arg-type]
+        if _diverged(before.state, state, np.array(largest)):
+            kept = state._replace(model=before.state.model, examples=before.state.examples, finite=before.state.finite)
+            after = _Progress(kept, before.error if state.finite else np.float64("nan"), total, before.rate / 3)  # type: ignore[arg-type]
+        return after, {"error": after.error, "transitions": total}
+
+    first = _Progress(start, *np.array([np.inf, spent, RATE]))
+    identity = game, tolerance, float(budget)
+    run = drive(one_round, keys[2], first, rounds, checkpoint, identity, lambda x: x.error <= tolerance)
+    model, error = run.state.state.model, float(run.state.error)
+    message = "reached the budget; raise it, or the tolerance"
+    if error <= tolerance or run.interrupted or np.isnan(error):
+        message = "reached the tolerance" if error <= tolerance else "interrupted" if run.interrupted else "a target was not finite"
+    policy = Policy(game, Lookahead(model, width))
+    return Solution(Value(game, model), policy, error, error <= tolerance, run.state.spent, run.history, message)
+
+
+def _diverged(before: EISState, after: EISState, changes: np.ndarray) -> bool:
+    """Targets that are not finite, or that run away from the fit instead of settling on it."""
+    early, late = (np.median(part) for part in np.array_split(np.repeat(changes, 2), 2))
+    runs_away = late > 4 * early and late > 10 * float(before.model.scale[0]) > 0
+    return bool(runs_away or not after.finite)

@@ -16,7 +16,7 @@ from .search import Found, Search, lane_footprint
 from .seeds import Seed
 from .settle import settle
 from .struct import check_count, check_range
-from .tree import SUM, Grower, Node, Shape, Tree, widening
+from .tree import MAX_NODES, Grower, Node, Shape, unpack, widening
 
 
 class _TreeSearch(Search):
@@ -44,6 +44,8 @@ class _TreeSearch(Search):
 
     def _blocking(self, game: Game, guide: Any, roots: int) -> tuple[int, int]:
         shape, elements = self._shape(game), lane_footprint(game, guide)
+        if shape.nodes > MAX_NODES:
+            raise ValueError(f"A tree of {shape.nodes:,} nodes is above the limit of {MAX_NODES:,}.")
         specs = jax.tree.leaves(rules.state_spec(game))
         node = sum(x.size * x.dtype.itemsize for x in specs) + 52
         each = shape.nodes * (node + 4 * game.num_actions * (6 + shape.branches.count))
@@ -57,13 +59,13 @@ class _TreeSearch(Search):
         shape = self._shape(game)
         rule, *fixed, roots = jax.lax.stop_gradient((self, game, guide, states))
         grower = Grower(rule, shape, seeds, *fixed)
-        tree: Tree = grower.grow(roots)
+        tree = grower.grow(roots)
         q, value = settle(shape, seeds, game, guide, states, tree)
-        node, best, proven = grower.view(tree.edges[0], tree.nodes[0])
+        node, best, proven = grower.view(*unpack(tree.rows[0]))
         node = node._replace(prior=jnp.where(proven[None] & ~best, 0, node.prior))
         sign = backup.sign(jax.vmap(lambda state: rules.maximizer(game, state))(states))
         scores, policy = self._decide(node, q.T * sign[None], grower.context)
-        value = jnp.where(jnp.isnan(tree.nodes[0, :, SUM]), jnp.nan, value)
+        value = jnp.where(jnp.isnan(node.mean), jnp.nan, value)
         return Found(q, value, _best(node, scores), policy.T, node.visits.T.astype(jnp.int32))
 
 

@@ -77,6 +77,7 @@ def refine(
     last: _Stage | None = None
     changes: list[float] = []
     rows: list[dict[str, Any]] = []
+    values = []
     message = "reached the finest grid; raise the tolerance"
     with progress(None, "stages") as bar:
         try:
@@ -84,7 +85,7 @@ def refine(
                 (cells, width), keys = schedule.at(stage), split(nth_key(key, stage), 3)
                 if last and _too_fine(region, last.finite, schedule, cells):
                     break
-                if last and stage <= 2 and region.open and 2 * region.transitions + spent < budget / 2:
+                if last and stage <= 2 and region.open and 1.5 * region.transitions + spent < budget:
                     model = Lookahead(last.finite.value(last.values).model, 4)
                     region = follow(keys[0], game, region, model)
                 finite = place(game, region, cells)
@@ -102,6 +103,7 @@ def refine(
                 error = np.maximum(schedule.error(changes), abs(residual).max() / 2) + new.error
                 last = new._replace(error=float(error))
                 total = region.transitions + spent
+                values.append(last.finite.value(last.values))
                 rows.append({"error": error, "transitions": total, "cells": cells, "width": width})
                 bar.set_postfix(error=f"{error:.2g}", transitions=f"{total:.2g}", refresh=False)
                 bar.update()
@@ -124,6 +126,7 @@ def refine(
     value = last.finite.value(last.values)
     policy = Policy(game, Lookahead(value.model, 256))
     history = {name: np.array([row[name] for row in rows], float) for name in rows[0]} if rows else {}
+    history["value"] = tuple(values)  # type: ignore[assignment]
     total = region.transitions + spent
     return Solution(value, policy, last.error, last.error <= tolerance, total, history, message)
 

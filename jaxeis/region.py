@@ -111,7 +111,8 @@ def _walk(key: Array, game: Game, states: State, moves: Array, model: Any) -> An
 
 def _walks(key: Array, game: Game, starts: State, model: Any) -> tuple[Any, int]:
     """Where short and long walks end, and the simulator calls that they took."""
-    horizon = min(2000, 12 / max(1 - float(game.discount), 1e-9))  # later states weigh nothing
+    horizon = min(1000, 10 / max(1 - float(game.discount), 1e-9))  # later states weigh nothing
+    horizon /= 1 if model is None else 4
     found, calls = [], 0
     for k, longest in enumerate((1, 2, horizon / 16, horizon / 4, horizon)):
         rows = np.arange(k * WALKERS, (k + 1) * WALKERS) % batch.size(starts)

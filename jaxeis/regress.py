@@ -55,7 +55,7 @@ def moments(x: Array, weights: Array | None = None) -> tuple[Array, Array]:
     weights = jnp.ones_like(x) if weights is None else weights
     total = jnp.maximum(weights.sum(0), 1e-30)
     mean = (weights * x).sum(0) / total
-    variance = (weights * (x - mean) ** 2).sum(0) / total
+    variance = (weights * (x - mean[None]) ** 2).sum(0) / total
     varies = variance > (1e-6 * mean) ** 2
     return mean, jnp.where(varies, jnp.sqrt(jnp.where(varies, variance, 1)), 0)
 
@@ -188,8 +188,13 @@ class _Design(NamedTuple):
 
         smooth, ridge = 1e-2, 1e-5  # enough to settle the nodes that few examples touch
         diagonal = mass + smooth * 2 * (len(self.shape) - 1)
+
+        def normal(table: Array) -> Array:
+            data = mass * table if slack is None else self.spread(weights * self.read(table))
+            return data + smooth * self.roughness(table) + ridge * table
+
         change, _ = jax.scipy.sparse.linalg.cg(
-            lambda t: self.spread(weights * self.read(t)) + smooth * self.roughness(t) + ridge * t,
+            normal,
             self.spread(weights * (values - self.read(start))) - smooth * self.roughness(start),
             M=lambda t: t / diagonal,
             tol=1e-4,

@@ -123,6 +123,16 @@ def _spec(structure: Any, types: tuple[Any, ...], _precision: Any) -> State:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
 
+def unflatten(game: Game, flat: Any) -> State:
+    """The states [...] whose default features are `flat` [..., D]. NumPy stays NumPy."""
+    specs, structure = jax.tree.flatten(state_spec(game))
+    leaves, start = [], 0
+    for spec in specs:
+        part = flat[..., start : (start := start + spec.size)].reshape(flat.shape[:-1] + spec.shape)
+        leaves.append((part if spec.dtype.kind == "f" else part.round()).astype(spec.dtype))
+    return structure.unflatten(leaves)
+
+
 def num_features(game: Game) -> int:
     return jax.eval_shape(features, game, state_spec(game)).size
 

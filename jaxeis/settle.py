@@ -14,10 +14,7 @@ from jax import Array
 from . import backup
 from .core import Game, State
 from .seeds import Seed
-from .tree import (
-    ENTRY, NEXT, PARENT, PROVEN, RAW, REWARD, SIGN, WEIGHT,
-    Grower, Shape, Tree, read, store,
-)  # fmt: skip
+from .tree import EXIT, MEAN, PRIOR, PROVEN, VISITS, Grower, Shape, Tree, read, store, unpack
 
 
 def settle(
@@ -29,19 +26,19 @@ def settle(
     sampled = slots > 1
 
     def value(index: Any, sums: Array) -> tuple[Array, Array]:
-        (prior, visits, total, exact), sign = tree.edges[index].T, tree.nodes[index, :, SIGN]
-        sums = sums[index].T
+        (edges, facts), sums = unpack(tree.rows[index]), sums[index].T
+        prior, visits, exact, sign = edges[PRIOR], edges[VISITS], edges[EXIT] < 0, facts.sign
         q = sums[0] / jnp.where(visits > 0, sums[1], 1) if sampled else sums[0]
-        lost = (exact > 0) & (total * sign[None] <= -game.value_bound * (1 - 1e-6) * visits)
+        lost = exact & (edges[MEAN] * sign[None] <= -game.value_bound * (1 - 1e-6))
         most = jnp.where(lost, 0, visits).max(0)
-        trusted = (visits > 0) & ((2 * visits >= most[None]) | (exact > 0))
+        trusted = (visits > 0) & ((2 * visits >= most[None]) | exact)
         best = backup.best_value(q, trusted, sign > 0)
         # With little tried below it, a node's own estimate is the better guess.
         trust = jnp.where(visits > 0, prior, 0).sum(0) ** 2
         if sampled:
             complete = jnp.where(trusted, sums[1], 1).min(0) > 1 - 1e-5
             trust *= jnp.where(complete, 1, most / (most + 4))
-        sure = (tree.links[index, :, NEXT] == PROVEN) | (index == 0) | (shape.expansions > 1)
+        sure = (facts.next == PROVEN) | (index == 0) | (shape.expansions > 1)
         trust = jnp.where(sure, 1, jnp.where(most > 0, trust, 0))
         best = jnp.where(trusted.any(0), best, raw[index])
         return jnp.where(visits > 0, q, raw[index][None]), raw[index] + trust * (best - raw[index])
@@ -49,11 +46,12 @@ def settle(
     def pass_up(sums: Array, index: Array) -> tuple[Array, None]:
         returned = backup.one_step(reward[index], game.discount, value(index, sums)[1])
         parts = [weight[index] * returned, weight[index]] if sampled else [returned]
-        at = sums.at[tree.links[index, :, PARENT], roots, tree.links[index, :, ENTRY] // slots]
+        facts = unpack(tree.rows[index])[1]
+        at = sums.at[facts.parent, roots, facts.entry // slots]
         options: Any = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
         return at.add(jnp.stack(parts, 1), **options), None
 
-    sums = jnp.zeros((*tree.edges.shape[:3], 1 + sampled))
+    sums = jnp.zeros((*raw.shape, game.num_actions, 1 + sampled))
     sums = jax.lax.scan(pass_up, sums, jnp.arange(shape.nodes - 1, 0, -1, dtype=jnp.int32))[0]
     q, best = value(0, sums)
     return q.T, best
@@ -62,7 +60,8 @@ def settle(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _outcomes(shape: Shape, seeds: Seed, game: Game, guide: Any, states: State, tree: Tree) -> Any:
     """Each node's estimate, reward and chance, [N, B]."""
-    return tree.nodes[..., RAW], tree.nodes[..., REWARD], tree.nodes[..., WEIGHT]
+    facts = unpack(tree.rows)[1]
+    return facts.raw, facts.reward, facts.weight
 
 
 @_outcomes.defjvp
@@ -74,11 +73,11 @@ def _replayed(shape: Shape, primals: Any, tangents: Any) -> Any:
         grower = Grower(None, shape, seeds, game, guide)
 
         def again(states: State, index: Array) -> Any:
-            used = tree.links[index, :, PARENT] >= 0
+            used = unpack(tree.rows[index])[1].parent >= 0
             source = jnp.where(used, index, 1)  # node 1 always exists, and is a legal move
-            parent, entry = (read(tree.links, source)[:, column] for column in (PARENT, ENTRY))
-            before = grower.state(states, parent)
-            after = grower.transition(before, parent, entry)
+            facts = unpack(read(tree.rows, source))[1]
+            before = grower.state(states, facts.parent)
+            after = grower.transition(before, facts.parent, facts.entry)
             live = backup.select(after.ended, before, after.state)
             value = jnp.where(after.ended, 0, jax.vmap(guide)(live)[0])
             return store(states, index, live), (value, after.reward, after.weight + 0 * value)

@@ -12,6 +12,10 @@ import numpy as np
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
+class Static(float):
+    """A float field that sets sizes, and so is not traced."""
+
+
 @dataclass_transform(frozen_default=True)
 class Struct:
     """Subclasses become frozen dataclasses and pytrees.
@@ -79,6 +83,8 @@ def _settle_after_init(cls: Any) -> None:
 def _is_traced(value: Any) -> bool:
     if isinstance(value, Struct | dict | list | jax.tree_util.Partial):
         return True
+    if isinstance(value, Static):
+        return False
     return any(isinstance(leaf, (*_ARRAYS, float)) for leaf in jax.tree.leaves(value))
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -74,33 +75,33 @@ class Network(Struct):
         return Network(tuple(jax.tree.leaves(params)), tuple(jax.tree.leaves(fixed)), form)
 
     @staticmethod
-    def mlp(key: Array, sizes: tuple[int, ...]) -> "Network":
+    def mlp(key: Array, sizes: tuple[int, ...], linear: bool = False) -> "Network":
         """A SiLU perceptron with these layer sizes, whose output starts at 0."""
-        shapes = [x.shape for x in _mlp(sizes).params]
+        shapes = [x.shape for x in _mlp(sizes, linear).params]
         params = [
             jax.random.normal(key, shape) * (2 / shape[0]) ** 0.5
             if len(shape) == 2
             else 0.5 * jax.random.normal(key, shape)  # spreads the bends over the inputs' range
             for key, shape in zip(split(key, len(shapes)), shapes, strict=True)
         ]
-        return Network((*params[:-2], *map(jnp.zeros_like, params[-2:])), (), sizes)
+        return Network((*params[:-2], *map(jnp.zeros_like, params[-2:])), (), (sizes, linear))
 
     def __call__(self, x: Array) -> Any:
         from flax import nnx
 
-        form = _mlp(self.form).form if isinstance(self.form, tuple) else self.form
+        form = _mlp(*self.form).form if isinstance(self.form, tuple) else self.form
         return nnx.merge(form.graph, *form.structure.unflatten(self.params + self.fixed))(x)
 
 
 @functools.cache
-def _mlp(sizes: tuple[int, ...]) -> Network:
+def _mlp(sizes: tuple[int, ...], linear: bool) -> Network:
     """The graph of a perceptron, with shapes in place of its weights."""
     from flax import nnx
 
     def build() -> Any:
         rngs, layers = nnx.Rngs(0), []
-        for inputs, outputs in zip(sizes, sizes[1:], strict=False):  # noqa: RUF007
+        for inputs, outputs in itertools.pairwise(sizes):
             layers += [nnx.Linear(inputs, outputs, rngs=rngs), jax.nn.silu]
-        return Network.of(nnx.Sequential(*layers[:-1]))
+        return Network.of(nnx.Sequential(*layers[: -1 : 1 + linear]))
 
     return jax.eval_shape(build)

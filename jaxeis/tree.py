@@ -18,31 +18,56 @@ from .core import Game, State
 from .noise import Choice
 from .seeds import Seed, pick
 
-PRIOR, VISITS, TOTAL, EXACT = range(4)  # the columns of `Tree.edges`
-RAW, SIGN, SUM, REWARD, WEIGHT = range(5)  # of `Tree.nodes`
-PARENT, ENTRY, DEPTH, NEXT, EXIT = range(5)  # of `Tree.links`
-LEAF, PROVEN = -1, -2  # the `NEXT` of a node that is never expanded
+PRIOR, VISITS, MEAN, EXIT = range(4)  # an edge's fields
+LEAF, PROVEN = -1, -2  # the `next` of a node that is never expanded
+MAX_NODES = 2**24  # indices are stored as floats
+
+
+class Facts(NamedTuple):
+    """A node's own fields, each [B]. Only `next` ever changes."""
+
+    raw: Array  # the value function's estimate
+    sign: Array  # the mover's
+    reward: Array  # of arriving
+    weight: Array  # the chance of arriving
+    parent: Array  # -1 for the root and for unused nodes
+    entry: Array  # action * K + slot, in the parent
+    depth: Array
+    next: Array  # the entry to try next
 
 
 class Tree(NamedTuple):
     """N nodes for each of B roots, with A actions of K outcome slots. Node 0 is the root.
 
+    An entry's exit is the node at which a simulation through it leaves the tree: 0 if it has no
+    child yet, and negated if the child's value is proven.
+
     Attributes:
-        edges: [N, B, A, 4]. The prior is 0 for an illegal action. An exact edge's total is its
-            return times its visits.
-        nodes: [N, B, 5]. The value function's estimate, or the proven value; the mover's sign;
-            the sum of the estimate and the returns; the reward and the chance of arriving.
-        links: [N, B, 5]. The parent, or -1; the entry in its children; the depth; the entry of
-            children to try next; the node at which a simulation from here leaves the tree.
-        children: [N, B, A * K]; 0 for none.
+        rows: [N, B, A + 2, 4], the edges and then the `Facts`, so that one read gets them all.
+            An illegal action's prior is 0.
+        exits: [N, B, A * K]; None if K is 1, as the edges then hold them.
         states: [N, B].
     """
 
-    edges: Array
-    nodes: Array
-    links: Array
-    children: Array
+    rows: Array
+    exits: Array | None
     states: State
+
+
+def unpack(rows: Array) -> tuple[Array, Facts]:
+    """Rows [..., A + 2, 4] as edges [4, A, ...] and facts [...]."""
+    fields = [rows[..., k // 4 - 2, k % 4] for k in range(8)]
+    facts = Facts(*fields[:4], *(x.astype(jnp.int32) for x in fields[4:]))  # type: ignore[call-arg]
+    return jnp.moveaxis(rows[..., :-2, :], (-1, -2), (0, 1)), facts
+
+
+class Climber(NamedTuple):
+    """What a child hands to its parent, each [B]."""
+
+    node: Array
+    facts: Facts
+    value: Array
+    exit: Array
 
 
 class Node(NamedTuple):
@@ -100,8 +125,15 @@ def read(array: Array, node: Array, *more: Array) -> Array:
 
 
 def write(array: Array, where: Array, value: Array, node: Array, *more: Any) -> Array:
-    at = array.at[(jnp.where(where, node, -1), jnp.arange(len(node), dtype=jnp.int32), *more)]
+    roots = jnp.arange(node.size, dtype=jnp.int32).reshape(node.shape)
+    at = array.at[(jnp.where(where, node, -1), roots, *more)]
     return at.set(value, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
+def _at(rows: Array, action: Array) -> Array:
+    """The edges [B, 4] of these actions in rows [B, A + 2, 4]."""
+    at = rows.at[jnp.arange(len(rows), dtype=jnp.int32), action.astype(jnp.int32)]
+    return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def store(array: Any, index: Any, rows: Any) -> Any:
@@ -145,21 +177,22 @@ class Grower:
 
         return jax.vmap(one)(states, ended)
 
-    def view(self, edges: Array, nodes: Array) -> tuple[Node, Array, Array]:
-        """From rows of edges [B, A, 4] and nodes [B, 5]: the rule's view; the actions [A, B]
-        that are proven best; and whether [B] there are any."""
-        (prior, visits, total, exact), nodes = edges.T, nodes.T
-        sign = nodes[SIGN]
-        q = sign[None] * total / jnp.maximum(visits, 1)
-        best, proven = prior < 0, sign == 0
+    def view(self, edges: Any, facts: Facts) -> tuple[Node, Array, Array]:
+        """From edges [4, A, B]: the rule's view; the actions [A, B] that are proven best; and
+        whether [B] there are any."""
+        prior, visits, q = edges[PRIOR], edges[VISITS], facts.sign[None] * edges[MEAN]
+        best, proven = prior < 0, facts.sign == 0
         if self.shape.proves:
-            known, bound = jnp.where(exact > 0, q, -backup.WORST), self.game.value_bound * (1 - 1e-6)
-            top = known.max(0)
-            proven = (top >= bound) | ((exact > 0) | (prior == 0)).all(0)
-            best = proven[None] & (known == top[None])
-            prior = jnp.where((exact > 0) & (q <= -bound) & ~best, 0, prior)
-        mean = sign * nodes[SUM] / (1 + visits.sum(0))
-        return Node(prior, visits, q, sign * nodes[RAW], mean), best, proven
+            exact, bound = edges[EXIT] < 0, self.game.value_bound * (1 - 1e-6)
+            # An open action could be worth anything up to the bound.
+            hope = jnp.where(prior == 0, -backup.WORST, jnp.where(exact, q, jnp.fmin(bound, backup.WORST)))
+            top = hope.max(0)
+            best = exact & (hope == top[None])
+            proven = best.any(0)
+            prior = jnp.where(exact & (q <= -bound) & ~best, 0, prior)
+        raw = facts.sign * facts.raw
+        mean = (raw + (q * visits).sum(0)) / (1 + visits.sum(0))
+        return Node(prior, visits, q, raw, mean), best, proven
 
     def entry(self, states: State, node: Array, action: Array, visits: Array) -> Array:
         """The entries [B] of children for the next visits of these actions.
@@ -189,103 +222,99 @@ class Grower:
         def empty(*shape: int, dtype: Any = float) -> Array:
             return jnp.zeros((self.shape.nodes, len(root), *shape), dtype)
 
+        actions = self.game.num_actions
         tree = Tree(
-            empty(self.game.num_actions, 4),
-            empty(5),
-            empty(5, dtype=jnp.int32),
-            empty(self.game.num_actions * self.slots, dtype=jnp.int32),
+            empty(actions + 2, 4),
+            empty(actions * self.slots) if self.slots > 1 else None,
             jax.tree.map(lambda x: empty(*x.shape[1:], dtype=x.dtype), states),
         )
-        nodes = jnp.stack([value, sign, value, 0 * sign, abs(sign)], 1)
         start = Node(prior.T, 0 * prior.T, 0 * prior.T, sign * value, sign * value)
         entry = self.entry(states, root, self.rule._at_root(start, 0, self.context), root)
-        links = jnp.stack([root - 1, root, root, entry, root], 1)
-        tree = self.add(tree, 0, states, prior, nodes, links)
+        facts = Facts(value, sign, 0 * sign, abs(sign), root - 1, root, root, entry)
         simulations = jnp.arange(self.shape.simulations, dtype=jnp.int32)
-        return jax.lax.scan(lambda tree, n: (self.simulate(tree, n), None), tree, simulations)[0]
+        return jax.lax.scan(self.simulate, (self.add(tree, 0, states, prior, facts), root, facts), simulations)[0][0]
 
-    def add(self, tree: Tree, new: Any, states: State, prior: Array, *rows: Array) -> Tree:
+    def add(self, tree: Tree, new: Any, states: State, prior: Array, facts: Facts) -> Tree:
         edges = jnp.where(jnp.arange(4)[None, None] == PRIOR, prior[..., None], 0)
-        stored = tree.edges, tree.nodes, tree.links, tree.states
-        edges, nodes, links, states = store(stored, new, (edges, *rows, states))
-        return Tree(edges, nodes, links, tree.children, states)
+        own = jnp.stack([x.astype(float) for x in facts], 1).reshape(-1, 2, 4)
+        rows = jnp.concatenate([edges, own], 1)
+        rows, states = store((tree.rows, tree.states), new, (rows, states))
+        return Tree(rows, tree.exits, states)
 
-    def simulate(self, tree: Tree, simulation: Array) -> Tree:
+    def simulate(self, carry: tuple[Tree, Array, Facts], simulation: Array) -> tuple[Any, None]:
+        """One simulation, from the trees and the nodes [B] at which it leaves them."""
         first = 1 + simulation * self.shape.expansions
-        tree, leaf = jax.lax.scan(
+        tree, leaf, facts = jax.lax.scan(
             lambda carry, new: (self.expand(*carry, new), None),
-            (tree, tree.links[0, :, EXIT]),
+            carry,
             first + jnp.arange(self.shape.expansions, dtype=jnp.int32),
         )[0]
-        climber = leaf, read(tree.nodes, leaf)[:, RAW], read(tree.links, leaf)
+        closed = (facts.next == PROVEN) & self.shape.proves
+        climber = Climber(leaf, facts, facts.raw, jnp.where(closed, -leaf, leaf).astype(float))
 
-        def inner(climb: Any) -> Any:
-            statistics, climber = climb
-            moves = climber[2][:, PARENT] > 0
-            grown = Tree(*statistics, tree.children, tree.states)  # type: ignore[call-arg]
-            grown, above = self.climb(grown, *climber, moves, simulation, self.rule._inside)
-            return grown[:3], backup.select(moves, above, climber)
+        def inside(carry: Any) -> Any:
+            rows, exits, climber = carry
+            moves = climber.facts.parent > 0
+            grown, above = self.climb(Tree(rows, exits, tree.states), climber, moves, simulation)
+            return grown.rows, grown.exits, backup.select(moves, above, climber)
 
-        statistics, climber = jax.lax.while_loop(
-            lambda climb: _any(climb[1][2][:, PARENT] > 0), inner, (tree[:3], climber)
+        rows, exits, climber = jax.lax.while_loop(
+            lambda carry: _any(carry[2].facts.parent > 0), inside, (tree.rows, tree.exits, climber)
         )
+        tree, top = self.climb(Tree(rows, exits, tree.states), climber, None, simulation)
+        leaf = abs(top.exit).astype(jnp.int32)
+        return (tree, leaf, unpack(read(tree.rows, leaf))[1]), None
 
-        def at_root(node: Node) -> Array:
-            return self.rule._at_root(node, simulation + 1, self.context)
-
-        tree = Tree(*statistics, tree.children, tree.states)  # type: ignore[call-arg]
-        return self.climb(tree, *climber, None, simulation, at_root)[0]
-
-    def expand(self, tree: Tree, node: Array, new: Array) -> tuple[Tree, Array]:
+    def expand(self, tree: Tree, node: Array, facts: Facts, new: Array) -> tuple[Tree, Array, Facts]:
         """Add the child that `node` [B] tries next, if any, at index `new`; and move there."""
-        link = read(tree.links, node)
-        grows, entry, depth = link[:, NEXT] >= 0, jnp.maximum(link[:, NEXT], 0), link[:, DEPTH] + 1
+        grows, entry, depth = facts.next >= 0, jnp.maximum(facts.next, 0), facts.depth + 1
         after = self.transition(self.state(tree.states, node), node, entry)
         value, sign, prior = self.evaluate(after.state, after.ended)
-        nodes = jnp.stack([value, sign, value, after.reward, after.weight * abs(sign)], 1)
         index = jnp.full_like(node, new)
         first = self.entry(after.state, index, prior.argmax(1), 0 * index)
         first = jnp.where(after.ended, PROVEN, jnp.where(depth < self.shape.depth, first, LEAF))
-        links = jnp.stack([jnp.where(grows, node, -1), entry, depth, first, index], 1)
-        tree = self.add(tree, new, after.state, prior, nodes, links)
-        children = write(tree.children, grows, index, node, entry)
-        return tree._replace(children=children), jnp.where(grows, index, node)
+        weight, parent = after.weight * abs(sign), jnp.where(grows, node, -1)
+        born = Facts(value, sign, after.reward, weight, parent, entry, depth, first)
+        tree = self.add(tree, new, after.state, prior, born)
+        return tree, jnp.where(grows, index, node), backup.select(grows, born, facts)
 
-    def climb(
-        self, tree: Tree, child: Array, value: Array, link: Array, moves: Any, simulation: Array, choose: Any
-    ) -> tuple[Tree, Any]:
+    def climb(self, tree: Tree, child: Climber, moves: Any, simulation: Array) -> tuple[Tree, Climber]:
         """Back a child's value up to its parent, and choose the parent's next action.
 
         `moves` [B] says which roots take part; None means all, with the root as the parent.
         """
-        at_root, nodes = moves is None, tree.nodes
-        moves = jnp.ones_like(child, bool) if at_root else moves
-        node, action = jnp.maximum(link[:, PARENT], 0), link[:, ENTRY] // self.slots
-        states, edge = self.state(tree.states, node), read(tree.edges, node, action).T
-        reward, visits = read(nodes, child)[:, REWARD], edge[VISITS] + 1
+        at_root, exits = moves is None, tree.exits
+        node, action = jnp.maximum(child.facts.parent, 0), child.facts.entry // self.slots
+        moves = node == 0 if at_root else moves
+        states, reward = self.state(tree.states, node), child.facts.reward
         if self.shape.redraws_rewards:
             seeds = self.rewards.child(simulation).fork(node)
-            fresh = jax.vmap(functools.partial(backup.simulate, self.game))(states, action, seeds)
-            nodes = write(nodes, moves, reward + (fresh.reward - reward) / visits, child, REWARD)
-            reward = fresh.reward
-        value = backup.one_step(reward, self.game.discount, value)
-        exact = (link[:, NEXT] == PROVEN) & self.shape.proves
-        total = jnp.where(exact, value * visits, edge[TOTAL] + value)
-        edge = jnp.stack([edge[PRIOR], visits, total, exact.astype(float)], 1)
-        edges = write(tree.edges, moves, edge, node, action)
-        own = nodes[0] if at_root else read(nodes, node)
-        own = own.at[:, SUM].add(value)
-        seen, best, proven = self.view(edges[0] if at_root else read(edges, node), own)
-        action = choose(seen).astype(jnp.int32)
+            reward = jax.vmap(functools.partial(backup.simulate, self.game))(states, action, seeds).reward
+        # One read and then one write of the rows: any other order makes XLA copy the tree.
+        row = read(tree.rows, node)
+        (edges, facts), old = unpack(row), _at(row, action).T
+        value, visits = backup.one_step(reward, self.game.discount, child.value), old[VISITS] + 1
+        value = jnp.where(old[EXIT] < 0, old[MEAN], value)
+        mean = jnp.where(child.exit < 0, value, old[MEAN] + (value - old[MEAN]) / visits)
+        edge = jnp.stack([old[PRIOR], visits, mean, child.exit], 1)
+        taken = jnp.arange(self.game.num_actions)[:, None] == action[None]
+        edges = [jnp.where(taken, new[None], x) for new, x in zip(edge.T, edges, strict=True)]
+        seen, best, proven = self.view(edges, facts)
+        choice = self.rule._at_root(seen, simulation + 1, self.context) if at_root else self.rule._inside(seen)
+        chosen = backup.select(choice == action, edge, _at(row, choice)).T
+        entry, below = self.entry(states, node, choice, chosen[VISITS]), chosen[EXIT]
+        if exits is not None:
+            exits = write(exits, moves, child.exit, node, child.facts.entry)
+            below = read(exits, node, entry)
+        leaves = jnp.where(below != 0, abs(below), node)
         if self.shape.proves and not at_root:
-            exact_value = own[:, SIGN] * jnp.where(best, seen.q, -backup.WORST).max(0)
-            value = jnp.where(proven, exact_value, value)
-            own = own.at[:, RAW].set(jnp.where(proven, value, own[:, RAW]))
-        entry = self.entry(states, node, action, jnp.take_along_axis(seen.visits, action[None], 0)[0])
-        below = read(tree.children, node, entry)
-        leaves = jnp.where(below > 0, read(tree.links, below)[:, EXIT], node)
-        if not at_root:
-            entry, leaves = jnp.where(proven, PROVEN, entry), jnp.where(proven, node, leaves)
-        link = read(tree.links, node).at[:, NEXT:].set(jnp.stack([entry, leaves], 1))
-        nodes, links = write(nodes, moves, own, node), write(tree.links, moves, link, node)
-        return tree._replace(edges=edges, nodes=nodes, links=links), (node, value, link)
+            exact = facts.sign * jnp.where(best, seen.q, -backup.WORST).max(0)
+            value, entry = jnp.where(proven, exact, value), jnp.where(proven, PROVEN, entry)
+            leaves = jnp.where(proven, -node, leaves)
+        last = jnp.stack([x.astype(float) for x in (*facts[4:-1], entry)], 1)
+        places = jnp.stack([action, jnp.full_like(action, self.game.num_actions + 1)])
+        rows = write(tree.rows, moves[None], jnp.stack([edge, last]), node[None], places)
+        if self.shape.redraws_rewards:
+            average = child.facts.reward + (reward - child.facts.reward) / visits
+            rows = write(rows, moves, average, child.node, self.game.num_actions, 2)
+        return Tree(rows, exits, tree.states), Climber(node, facts, value, leaves)

@@ -1,0 +1,363 @@
+"""Iterative value-aware model learning (Farahmand 2018, Algorithm 1)."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from . import backup, batch, rules
+from .core import Game, Solution, State
+from .data import Transitions, cleaned
+from .eis import EIS
+from .explore import UniformStates, only_live
+from .functions import Policy, Value, as_pytree, greedy_logits, policy_chances
+from .gaussian import NeuralGaussian, flatten
+from .loop import add_count, drive, read_count
+from .losses import Loss, itervaml_loss, likelihood_loss, uncorrected_loss, vagram_loss, vaml_loss
+from .models import Draws, TabularModel
+from .neighbors import NearestNeighbors
+from .neural import Neural
+from .regress import Examples, Grid
+from .seeds import Seed, pick, split
+from .struct import Static, Struct, check_count, check_range
+from .train import descend
+
+__all__ = [
+    "IterVAML",
+    "Loss",
+    "itervaml_loss",
+    "likelihood_loss",
+    "uncorrected_loss",
+    "vagram_loss",
+    "vaml_loss",
+]
+
+
+class FromQ(Struct):
+    """The value and the policy of a fitted Q: greedy, or those of a fixed `policy`."""
+
+    q: Any
+    policy: Any = None
+
+    def __call__(self, game: Game, state: State) -> tuple[Array, Array]:
+        q, legal = self.q(game, state)[0], rules.legal(game, state)
+        if self.policy is None:
+            value = backup.best_value(q, legal, rules.maximizer(game, state))
+            return value[None], greedy_logits(game, state, q)
+        chances = policy_chances(game, self.policy, state)
+        chances /= chances.sum()
+        return jnp.where(legal, chances * q, 0).sum()[None], jnp.log(chances + 1e-30)
+
+
+class VAMLState(NamedTuple):
+    """What one iteration hands to the next.
+
+    Attributes:
+        model: The fitted model, a `Game`; None without one.
+        fit: The fitted Q, or the planner's state.
+        data: [batches, N]; one batch if offline.
+        explored: The explorer's memory, in a tuple; None if offline.
+        count: Real transitions so far, as two digits of base 2**30.
+    """
+
+    model: Any
+    fit: Any
+    data: Transitions
+    explored: Any
+    iteration: Array
+    count: Array
+
+
+class IterVAML(Struct):
+    """Fit a model to predict the current value, back the value up through it, and repeat.
+
+    Attributes:
+        model: `TabularModel`, `LowRankModel`, `LinearGaussian` or `NeuralGaussian`. None gives
+            model-free fitted Q-iteration.
+        regressor: For Q. Default: a table for a discrete model, else `Neural`.
+        loss: A `Loss`, or the name of one of its terms.
+        dyna: The share of the real transition in the Q target of the action that was taken.
+        rewards: The reward function `(state, action)`, if it is known.
+        policy: Evaluate this policy instead of optimising: a `Solution`, or a function from one
+            state to an action or to probabilities.
+        planner: An `EIS` that plans in the model, in place of fitting Q.
+        explorer: Without data, the states at which each iteration calls the simulator once.
+        epsilon: The chance of a random action in those calls.
+        memory: Iterations whose transitions are kept.
+        holdout: The share of the data that is kept for the history's errors.
+        mesh: Splits the backups over this `jax.sharding.Mesh`.
+    """
+
+    model: Any = NeuralGaussian()
+    regressor: Any = None
+    loss: Loss | str = "itervaml"
+    dyna: float = 0.0
+    rewards: Any = None
+    policy: Any = None
+    planner: EIS | None = None
+    explorer: Any = UniformStates(512)
+    epsilon: float = 0.3
+    memory: int = 16
+    holdout: Any = 0.1
+    mesh: Mesh | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.loss, str):
+            names = [field.name for field in dataclasses.fields(Loss)]
+            if self.loss not in names:
+                raise ValueError(f"loss must be a Loss, or one of {names}; not {self.loss!r}.")
+            vars(self)["loss"] = Loss(**{self.loss: 1.0})
+        if isinstance(self.policy, Solution):
+            vars(self)["policy"] = self.policy.policy
+        vars(self)["holdout"] = Static(self.holdout)  # it sets sizes
+
+    def _validate(self) -> None:
+        check_count(self, "memory")
+        check_range(self, "dyna", "epsilon", high=1)
+        check_range(self, "holdout", high=0.5)
+        loss: Any = self.loss
+        discrete = isinstance(self.model, TabularModel)
+        regressor = self.planner.regressor if self.planner else self.regressor
+        stepped = isinstance(regressor, NearestNeighbors) or not getattr(regressor, "interpolate", True)
+        by_value = loss.itervaml or loss.uncorrected or loss.vagram
+        samples = getattr(self.model, "samples", 2)
+        for wrong, reason in (
+            (discrete and loss.vagram, "VaGraM needs real-valued states; use another loss"),
+            (
+                self.model and not discrete and stepped and by_value,
+                "a piecewise-constant value gives a Gaussian model no gradient; use Neural or Grid()",
+            ),
+            (loss.uncorrected and samples is None, "the uncorrected loss needs the model's samples="),
+            ((loss.itervaml or loss.vaml) and samples == 1, "an unbiased loss needs samples >= 2"),
+            (self.planner and not self.model, "a planner needs a model"),
+            (self.planner and (self.policy or self.regressor), "a planner optimises with its own regressor"),
+        ):
+            if wrong:
+                raise ValueError(f"IterVAML: {reason}.")
+
+    def _regressor(self, game: Game) -> Any:
+        if self.regressor is not None:
+            return self.regressor
+        if isinstance(self.model, TabularModel) or hasattr(game, "num_states"):
+            size = (self.model or TabularModel()).size(game)
+            return Grid(size, (-0.5, size - 0.5), interpolate=False)
+        return Neural(steps=100)
+
+    def _learned(self, fit: Any) -> Any:
+        """The model of the value and the policy."""
+        return fit.model if self.planner else FromQ(fit, self.policy)
+
+    def _closed(self, game: Game) -> "IterVAML":
+        return self.replace(policy=as_pytree(self.policy, game))
+
+    def init(self, key: Array, game: Game, data: Transitions | None = None) -> VAMLState:
+        """The state before the first iteration. With `data`, the simulator is never called."""
+        if data is not None:
+            data = cleaned(game, data)
+            if isinstance(self.model, TabularModel):
+                self.model.size(game, data)
+        return self._closed(game)._init(key, game, data)
+
+    @jax.jit
+    def _init(self, key: Array, game: Game, data: Transitions | None) -> VAMLState:
+        keys, explored, batches = split(key, 6), None, 1
+        if data is None:
+            pilot = self.explorer.init(keys[0], game)
+            data, explored, calls = self._collect(keys[1], game, pilot.memory, None)
+            calls, batches = calls + pilot.transitions, self.memory
+        else:
+            calls = len(data.action)
+            data = batch.take(data, jax.random.permutation(keys[0], calls))
+            data = _finite(data)
+        data = jax.tree.map(lambda x: jnp.broadcast_to(x, (batches, *x.shape)), data)
+        training = self._split(batch.take(data, slice(1)))[0]
+        model = self.model and self.model.init(keys[2], game, training, self.rewards)
+        if self.planner:
+            fit = self.planner.init(keys[3], model)
+        else:
+            states = self._split(data)[0].state
+            zeros = jnp.zeros((batch.size(states), game.num_actions))
+            fit = self._regressor(game).init(keys[3], game, states, Examples(states, zeros, zeros))
+        state = VAMLState(model, fit, data, explored, jnp.int32(0), add_count((0, 0), calls))
+        return batch.gather(state, self.mesh)
+
+    def _collect(self, key: Array, game: Game, memory: Any, learned: Any) -> tuple[Any, ...]:
+        """Fresh transitions, the explorer's memory in a tuple, and the simulator calls."""
+
+        def logits(state: State) -> Array:
+            return learned(game, state)[1] if learned else jnp.zeros(game.num_actions)
+
+        def one(state: State, seed: Seed) -> Transitions:
+            legal = rules.legal(game, state)
+            chances = backup.boltzmann(logits(state), legal, 1.0)
+            chances += self.epsilon * (legal / legal.sum() - chances)
+            action = pick(chances, seed.uniform())
+            after = backup.simulate(game, state, action, seed.child(0))
+            return Transitions(state, action, after.reward, after.state, after.ended)
+
+        keys = split(key, 2)
+        explored = self.explorer(keys[0], game, memory, logits)
+        count = batch.size(explored.states)
+        seeds = Seed.of(keys[1]).child(jnp.arange(count))
+        data = _finite(jax.vmap(one)(only_live(game, explored.states), seeds))
+        return data, (explored.memory,), explored.transitions + count
+
+    def _split(self, data: Transitions) -> tuple[Transitions, Transitions]:
+        """Training and held-out transitions; the same ones if none are held out."""
+        held = int(data.action.shape[1] * self.holdout)
+        parts = slice(held, None), slice(held or None)
+        training, testing = (batch.take(data, (slice(None), part)) for part in parts)
+        return batch.reshape(training, 2, (training.action.size,)), batch.reshape(testing, 2, (testing.action.size,))
+
+    def step(self, key: Array, game: Game, state: VAMLState) -> tuple[VAMLState, dict[str, Array]]:
+        """One iteration. The diagnostics are root mean squares on held-out data.
+
+        `model_error` is that of V(x') - E V(y): Theorem 2's ‖e_k‖, plus the game's own noise.
+        `regression_error` is its ‖ε_k‖, and `change` the move in the value.
+        """
+        return self._closed(game)._step(key, game, state)
+
+    @jax.jit
+    def _step(self, key: Array, game: Game, state: VAMLState) -> tuple[VAMLState, dict[str, Array]]:
+        keys, learned = split(key, 6), self._learned(state.fit)
+        model, data = state.model, state.data
+        if state.explored is not None:
+            fresh, explored, calls = self._collect(keys[0], game, state.explored[0], learned)
+            slot = (state.iteration + 1) % self.memory
+            data = jax.tree.map(lambda old, new: old.at[slot].set(new), data, fresh)
+            state = state._replace(data=data, explored=explored, count=add_count(state.count, calls))
+            data = batch.take(data, jnp.arange(self.memory) % (state.iteration + 2))
+        training, testing = self._split(data)
+        value, info = Value(model or game, learned).one, {}
+        if model is not None:
+            if state.explored is not None:
+                model = self.model.observe(keys[1], model, training)
+            model = self._refit(keys[2], model, value, training)
+            seeds = Seed.of(keys[3]).child(jnp.arange(len(testing.action)))
+            expected = model.draw(seeds, value, testing, self.model.samples and 16).values
+            gaps = _next_values(value, testing) - expected.reshape(len(expected), -1).mean(1)
+            info["model_error"] = _rms(gaps, model.counted(testing))
+        if self.planner:
+            planner = self.planner.replace(mesh=self.mesh) if self.mesh else self.planner
+            fit, planned = planner.step(keys[4], model, state.fit)
+            info["regression_error"] = planned["fit"]
+        else:
+            targets = functools.partial(self._targets, keys[4], game, model, value, data.reward)
+            fit = self._regressor(game).fit(keys[5], game, state.fit, targets(training))
+            held = targets(testing)
+            fitted = batch.map_states(lambda x: fit(game, x)[0], held.states, testing.action.shape)
+            info["regression_error"] = _rms(fitted - held.values, held.weights > 0)
+        before, after = (Value(game, x)(testing.state) for x in (learned, self._learned(fit)))
+        info |= {"change": _rms(after - before, True), "transitions": read_count(state.count)}
+        state = state._replace(model=model, fit=fit, iteration=state.iteration + 1)
+        return batch.gather((state, info), self.mesh)
+
+    def _refit(self, key: Array, model: Any, value: Any, data: Transitions) -> Any:
+        weights: Any = self.loss
+        observed = _next_values(value, data)
+        # A constant value has nothing to teach, and scaling it up would teach rounding noise.
+        spread = observed.std()
+        unit = jnp.where(spread > 1e-6 * abs(observed.mean()), 1 / jnp.maximum(spread, 1e-30), 0)
+        extra = {"values": observed, "counted": model.counted(data)}
+
+        def features(state: State) -> Array:
+            return jnp.where(rules.terminal(model, state), 0, rules.features(model, state))
+
+        if weights.vaml:
+            extra["features"] = _next_values(features, data)
+        if weights.vagram:
+            slope = jax.grad(lambda flat: value(rules.unflatten(model, flat)))
+            extra["gradients"] = unit * jax.vmap(lambda x: slope(flatten(x)))(data.next_state)
+
+        def loss(params: Any, rows: Array, seed: Seed) -> Array:
+            guess, (part, real) = model.replace(params=params), batch.take((data, extra), rows)
+            seeds, total = seed.child(jnp.arange(len(rows))), jnp.zeros(())
+
+            def kept(x: Array) -> Array:
+                return backup.select(real["counted"], x, jnp.zeros_like(x))
+
+            if weights.itervaml or weights.uncorrected:
+                draws = guess.draw(seeds, value, part, self.model.samples)
+                gaps, zeros = unit * kept(_gaps(draws, real["values"])), 0 * real["values"]
+            if weights.itervaml:
+                total += weights.itervaml * itervaml_loss(gaps, zeros)
+            if weights.uncorrected:
+                # A sample's square should carry its likelihood ratio once, not twice.
+                excess = 0 if draws.ratios is None else (gaps**2 * (1 - 1 / draws.ratios)).mean()
+                total += weights.uncorrected * (uncorrected_loss(gaps, zeros) - excess / gaps.shape[1])
+            if weights.vaml:
+                draws = guess.draw(seeds, features, part, self.model.samples)
+                total += weights.vaml * vaml_loss(kept(_gaps(draws, real["features"])), 0 * real["features"])
+            if weights.vagram:
+                after = jax.vmap(flatten)(part.next_state)
+                total += weights.vagram * vagram_loss(guess.moments(part)[0], after, kept(real["gradients"]))
+            if weights.likelihood:
+                total += weights.likelihood * likelihood_loss(kept(guess.log_probability(part)))
+            return total
+
+        return model.replace(params=descend(key, loss, model.params, len(observed), self.model))
+
+    def _targets(
+        self, key: Array, game: Game, model: Any, value: Any, rewards: Array, data: Transitions
+    ) -> Examples:
+        """Equation 12 for every legal action, mixed with the real transition, clipped to Vmax."""
+        taken = data.action[:, None] == jnp.arange(game.num_actions)[None]
+        real = backup.one_step(data.reward, game.discount, _next_values(value, data))[:, None]
+        q, weights = jnp.where(taken, real, 0), taken.astype(float)
+        if model is not None:
+            q = model.q(Seed.of(key).child(jnp.arange(len(real))), value, data.state, self.mesh)
+            q += jnp.where(taken, self.dyna * (real - q), 0)
+            legal = jax.vmap(lambda state: rules.legal(game, state))(data.state)
+            weights = jnp.where(taken, 1, legal * (1 - self.dyna))
+        largest = jnp.where(game.discount < 1, abs(rewards).max() / jnp.maximum(1 - game.discount, 1e-9), jnp.inf)
+        largest = jnp.minimum(jnp.inf if self.rewards else largest, game.value_bound)
+        return Examples(data.state, jnp.clip(q, -largest, largest), weights)
+
+    def solution(self, game: Game, state: VAMLState) -> Solution:
+        """The value, policy and model in a state.
+
+        Data cannot vouch for a sup-norm error, so it is infinite, or NaN after a numerical fault.
+        With a simulator, `estimate_error` gives one.
+        """
+        learned = self._closed(game)._learned(state.fit)
+        value, policy = Value(game, learned), Policy(game, learned)
+        error = jnp.where(jnp.isfinite(value(state.data.state)).all(), jnp.inf, jnp.nan)
+        return Solution(value, policy, error, False, read_count(state.count), {}, "", state.model)  # type: ignore[arg-type]
+
+    def run(
+        self, key: Array, game: Game, iterations: int, data: Transitions | None = None, *, checkpoint: Any = None
+    ) -> Solution:
+        """`iterations` steps from `init`; the first gives Q = r. It works under `jit` and `vmap`.
+
+        The solution's `model` is the fitted model, and its `transitions` counts the real ones.
+        """
+        keys, loop = split(key, 2), self._closed(game)
+        start = loop.init(keys[0], game, data)
+        identity = loop.replace(mesh=None), game, start.data
+        run = drive(lambda key, x: loop._step(key, game, x), keys[1], start, iterations, checkpoint, identity)
+        message = "interrupted" if run.interrupted else f"ran {iterations} iterations"
+        return loop.solution(game, run.state).replace(history=run.history, message=message)
+
+
+def _finite(data: Transitions) -> Transitions:
+    """Whatever was logged after an ending may be NaN; the state before it stands in."""
+    broken = ~jnp.isfinite(jax.vmap(flatten)(data.next_state)).all(1) & data.ended
+    return data._replace(next_state=backup.select(broken, data.state, data.next_state))
+
+
+def _next_values(function: Any, data: Transitions) -> Array:
+    values = batch.map_states(function, data.next_state, data.action.shape)
+    return backup.select(data.ended, jnp.zeros_like(values), values)
+
+
+def _gaps(draws: Draws, observed: Array) -> Array:
+    gaps = draws.values - (observed if draws.values.ndim == observed.ndim else observed[:, None])
+    return gaps if draws.ratios is None else gaps * draws.ratios.reshape(*gaps.shape[:2], *[1] * (gaps.ndim - 2))
+
+
+def _rms(gaps: Array, where: Any) -> Array:
+    return jnp.sqrt(jnp.mean(gaps**2, where=jnp.broadcast_to(where, gaps.shape)))

@@ -73,22 +73,23 @@ def reshape(tree: Any, rank: int, shape: tuple[int, ...]) -> Any:
 
 
 def map_blocks(
-    function: Callable[[Array, Any], Any],
+    function: Callable[..., Any],
     items: Any,
     batch: tuple[int, ...],
     block: int,
     mesh: Mesh | None = None,
+    shared: tuple[Any, ...] = (),
 ) -> Any:
-    """Apply `function(positions [B], items [B])` to blocks of at most `block` items in turn.
+    """Apply `function(positions [B], items [B], *shared)` to blocks of about `block` items.
 
     The items and results have leading axes `batch`. With a mesh, each device takes its own
-    share of the blocks and talks to no other.
+    share of the blocks and talks to no other; arrays must then come through `shared`.
     """
     total, devices = math.prod(batch), mesh.size if mesh else 1
     items = reshape(items, len(batch), (total,))
     if total == 0:
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), items)
-        shapes = jax.eval_shape(function, jnp.zeros(1, jnp.int32), one)
+        shapes = jax.eval_shape(function, jnp.zeros(1, jnp.int32), one, *shared)
         return jax.tree.map(lambda x: jnp.zeros((*batch, *x.shape[1:]), x.dtype), shapes)
     share = -(-total // devices)
     rounds = -(-share // block)
@@ -101,29 +102,36 @@ def map_blocks(
     def pad(x: Array) -> Array:
         return jnp.concatenate([x, jnp.broadcast_to(x[:1], (padded - total, *x.shape[1:]))])
 
-    def in_turn(positions: Array, items: Any) -> Any:
+    def in_turn(positions: Array, items: Any, shared: Any) -> Any:
         if rounds == 1:
-            return function(positions, items)
+            return function(positions, items, *shared)
         blocks = reshape((positions, items), 1, (rounds, block))
-        return reshape(jax.lax.map(lambda pair: function(*pair), blocks), 2, (rounds * block,))
+        return reshape(jax.lax.map(lambda pair: function(*pair, *shared), blocks), 2, (rounds * block,))
 
     run = in_turn
     if mesh:
         mesh, spec = _automatic(mesh), PartitionSpec(mesh.axis_names)
-        run = jax.shard_map(in_turn, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    results = run(
-        jnp.arange(padded, dtype=jnp.int32), jax.tree.map(pad, items) if padded > total else items
-    )
+        run = jax.shard_map(in_turn, mesh=mesh, in_specs=(spec, spec, PartitionSpec()), out_specs=spec, check_vma=False)
+    items = jax.tree.map(pad, items) if padded > total else items
+    results = run(jnp.arange(padded, dtype=jnp.int32), items, shared)
     return reshape(take(results, slice(total)), 1, batch)
 
 
 def map_states(
-    function: Callable[[Any], Any], items: Any, batch: tuple[int, ...], mesh: Mesh | None = None
+    function: Callable[..., Any],
+    items: Any,
+    batch: tuple[int, ...],
+    mesh: Mesh | None = None,
+    shared: tuple[Any, ...] = (),
 ) -> Any:
-    """`vmap` over leading axes `batch`, in bounded memory."""
+    """`function(item, *shared)` over leading axes `batch`, in bounded memory."""
+
+    def each(_positions: Array, items: Any, *shared: Any) -> Any:
+        return jax.vmap(lambda item: function(item, *shared))(items)
+
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(batch) :], x.dtype), items)
-    block = 256 if math.prod(batch) <= 256 else lanes(footprint(function, one))
-    return map_blocks(lambda _, part: jax.vmap(function)(part), items, batch, block, mesh)
+    block = lanes(footprint(lambda item: function(item, *shared), one))
+    return map_blocks(each, items, batch, block, mesh, shared)
 
 
 def map_on_host(function: Callable[[Any], Any], items: Any, block: int) -> Any:

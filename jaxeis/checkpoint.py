@@ -149,11 +149,16 @@ def _decode(node: Any, arrays: list[np.ndarray], parts: Any) -> Any:
     )
 
 
-def _digest(tree: Any, arrays: list[np.ndarray]) -> str:
+def _digest(tree: Any, chunks: Any = ()) -> str:
     digest = hashlib.sha256(json.dumps(tree).encode())
-    for array in arrays:
-        digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    for chunk in chunks:
+        digest.update(chunk)
     return digest.hexdigest()
+
+
+def _checksum(folder: Path, index: dict[str, Any]) -> str:
+    files = (folder / name for name in index["files"])
+    return _digest([index["arrays"], index["tree"]], (file.read_bytes() for file in files))
 
 
 def _checkpointer() -> Any:
@@ -176,18 +181,17 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         raise FileExistsError(f"{path} exists; save under a new name, or remove it.")
     arrays: list[np.ndarray] = []
     tree = _encode(value, arrays, {})
-    index = {
-        "format": FORMAT,
-        "sha256": _digest(tree, arrays),
-        "arrays": [[str(x.dtype), x.shape] for x in arrays],
-        "tree": tree,
-    }
+    index = {"format": FORMAT, "arrays": [[str(x.dtype), x.shape] for x in arrays], "tree": tree}
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
     draft.mkdir(parents=True)
     try:
         # Orbax refuses empty arrays and empty trees.
         filled = {str(k): x for k, x in enumerate(arrays) if x.size} | {"format": np.array(FORMAT)}
         _checkpointer().save(draft / "arrays", filled)
+        (draft / "arrays" / "commit_success.txt").write_text("")  # it names the local path
+        files = sorted(x.relative_to(draft).as_posix() for x in draft.rglob("*") if x.is_file())
+        index["files"] = files
+        index["sha256"] = _checksum(draft, index)
         (draft / INDEX).write_text(json.dumps(index), "utf-8")
         draft.rename(path)
     finally:
@@ -207,13 +211,13 @@ def load(path: str | os.PathLike[str], *parts: Any) -> Any:
         index = json.loads((path / INDEX).read_text("utf-8"))
         if index["format"] > FORMAT:
             raise CheckpointError(f"Its format is {index['format']}, newer than {FORMAT}; upgrade jaxeis.")
+        if _checksum(path, index) != index["sha256"]:
+            raise CheckpointError("It is damaged: its contents do not match their checksum.")
         stored = _checkpointer().restore(path / "arrays")
         arrays = [
             np.asarray(stored[str(k)] if all(shape) else np.zeros(shape), jnp.dtype(dtype))
             for k, (dtype, shape) in enumerate(index["arrays"])
         ]
-        if _digest(index["tree"], arrays) != index["sha256"]:
-            raise CheckpointError("It is damaged: its contents do not match their checksum.")
         return _decode(index["tree"], arrays, parts)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {path}. {error}") from None
@@ -227,7 +231,7 @@ def _identify(value: Any) -> Any:
         fields = {k: x for k, x in vars(value).items() if k not in ("_layout", "_cache")}
         return [type(value).__qualname__, {name: _identify(x) for name, x in fields.items()}]
     if _is_array(value):
-        return _digest(None, [_on_host(jnp.asarray(value))])
+        return _digest(value.shape, [_on_host(jnp.asarray(value)).tobytes()])
     if _plain(value) or isinstance(value, float):
         return repr(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and jax.tree_util.all_leaves([value]):
@@ -264,7 +268,7 @@ class Checkpoint:
         newest = self._saves()[-1]
         saved = load(newest)
         leaves, structure = jax.tree.flatten(like)
-        same = isinstance(saved, dict) and saved.get("run") == _digest(_identify(identity), [])
+        same = isinstance(saved, dict) and saved.get("run") == _digest(_identify(identity))
         if not same or list(map(np.shape, leaves)) != list(map(np.shape, saved["leaves"])):
             raise CheckpointError(
                 f"{newest} is from a run with another key, game or settings; use a new folder."
@@ -275,7 +279,7 @@ class Checkpoint:
         path = Path(self.folder) / f"iteration-{iteration:09d}"
         if jax.process_index() or path.exists():
             return
-        run = _digest(_identify(identity), [])
+        run = _digest(_identify(identity))
         save(path, {"run": run, "leaves": jax.tree.leaves(state), "history": history})
         for old in [*self._saves()[:-2], *Path(self.folder).glob(".iteration-*.draft")]:
             shutil.rmtree(old)

@@ -40,12 +40,15 @@ class Game(Struct):
 
     def __init_subclass__(cls) -> None:
         annotations = inspect.get_annotations(cls)
-        delegated = isinstance(cls.discount, property)
+        for name in (annotations.keys() & vars(Game).keys()) - vars(cls).keys():
+            setattr(cls, name, dataclasses.field())  # required: the defaults above do not apply
+        inherited = "discount" in cls.__dataclass_fields__  # type: ignore[attr-defined]
         if "discount" in annotations:
-            cls.__annotations__ = annotations | {"discount": float}
-        elif "discount" not in cls.__dataclass_fields__ and not delegated:  # type: ignore[attr-defined]
-            cls.__annotations__ = annotations | {"discount": float}
+            annotations["discount"] = float
+        elif not inherited and not isinstance(cls.discount, property):
+            annotations["discount"] = float
             cls.discount = dataclasses.field(default=cls.discount, kw_only=True)
+        cls.__annotations__ = annotations
         super().__init_subclass__()
 
     def _validate(self) -> None:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import batch
+from . import batch, rules
 from .core import Game, Solution, State
 from .functions import NEVER, Policy, Value
 from .iterate import solve_table
-from .reach import Reached, enumerate_states, find, state_size
+from .reach import Reached, enumerate_states, find
 from .struct import Struct, is_concrete
 from .tabular import TabularGame
 
@@ -74,7 +74,7 @@ def finite_form(game: Game, starts: State = None, max_states: int | None = None)
         raise TypeError("Exact solutions run on the host, so not under jit, vmap or grad; use EIS.")
     if isinstance(game, TabularGame):
         return Reached(game.table(), np.arange(game.num_states, dtype=np.int32), None, 0)  # type: ignore[arg-type]
-    limit = max_states or min(MAX_STATES, 2**26 // state_size(game))
+    limit = max_states or min(MAX_STATES, 2**26 // rules.state_size(game))
     return enumerate_states(game, int(limit), starts)
 
 

@@ -12,6 +12,8 @@ import jax
 from jax import Array
 from jax.extend.core import Var
 
+from .batch import on_cpu
+
 
 def add_apart(total: Array, term: Callable[[], Array], always: Array) -> Array:
     """`total + term()`, with the look-ups in `term` and what follows them in a loop of their own.
@@ -38,6 +40,14 @@ def add_apart(total: Array, term: Callable[[], Array], always: Array) -> Array:
     return jax.lax.cond(
         always, lambda t: t + jax.core.eval_jaxpr(after, [], *values)[0], lambda t: t, total
     )
+
+
+def made_whole(make: Callable[[], Array], always: Array) -> Array:
+    """`make()`, written out once. Fused into each reader, a transpose stops them all vectorising."""
+    if not on_cpu():
+        return make()
+    like = jax.eval_shape(make)
+    return jax.lax.cond(always, make, lambda: jax.numpy.zeros(like.shape, like.dtype))
 
 
 def _is_lookup(equation: Any, lanes: int) -> bool:

@@ -109,10 +109,11 @@ class GaussianGame(Learned):
         return flatten(state).max() >= ENDED / 2
 
     def q(self, seeds: Seed, value: Any, states: State, mesh: Any) -> Array:
-        def one(item: Any) -> Array:
-            return backup.action_values(self, value, *item, WIDTH)
+        def one(item: Any, game: Game, value: Any) -> Array:
+            return backup.action_values(game, value.one, *item, WIDTH)
 
-        return batch.gather(batch.map_states(one, (states, seeds), seeds.low.shape, mesh), mesh)
+        q = batch.map_states(one, (states, seeds), seeds.low.shape, mesh, (self, value))
+        return batch.gather(q, mesh)
 
     def counted(self, data: Transitions) -> Array:
         """The transitions [N] that the losses should see: a learned ending has no next state."""

@@ -78,6 +78,7 @@ def _discounted(
     reach, live = discount / (1 - discount), ~table.terminal
     two_players = not (table.maximizer[live].all() or not table.maximizer[live].any())
     actions, residuals, record, stalled, careful = None, [], np.inf, 0, False
+    unchanged = 0
     q = _q(table, discount, values) if values.any() else table.rewards
     for _ in range(iterations):
         backed = best_value(q, table.legal, table.maximizer)
@@ -89,7 +90,8 @@ def _discounted(
         record, stalled = min(record, high - low), 0 if high - low < record else stalled + 1
         careful |= two_players and stalled > 20
         actions, switched = _improve(table, q, actions, rounding, careful and not done)
-        if done or (stalled > 3 and not switched):
+        unchanged = 0 if switched else unchanged + 1
+        if done or unchanged > 4:  # the policy is final, and only rounding is left
             break
         rows = _rows(actions)
         chain, gain = table.transitions[rows], q.ravel()[rows] - values

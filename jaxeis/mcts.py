@@ -11,7 +11,7 @@ from jax import Array
 from . import backup, batch, rules
 from .backup import Branches
 from .core import Game, State
-from .reach import state_size
+
 from .search import Found, Search, lane_footprint
 from .seeds import Seed
 from .settle import settle
@@ -50,7 +50,7 @@ class _TreeSearch(Search):
         node = sum(x.size * x.dtype.itemsize for x in specs) + 52
         each = shape.nodes * (node + 4 * game.num_actions * (6 + shape.branches.count))
         # Small blocks wait less for their deepest simulation; large ones suit a network.
-        wanted = min(256, 2**23 // max(elements, state_size(game))) if batch.on_cpu() else roots
+        wanted = min(256, 2**23 // max(elements, rules.state_size(game))) if batch.on_cpu() else roots
         memory = min(self.max_bytes // 2, 2**28 if batch.on_cpu() else 2**32)
         block = max(1, min(roots, wanted, memory // each))
         return block, block * (each + 16 * elements)
@@ -70,7 +70,11 @@ class _TreeSearch(Search):
 
 
 def _best(node: Node, scores: Array, among: Any = True) -> Array:
-    return jnp.where((node.prior > 0) & among, scores, -jnp.inf).argmax(0)
+    """The first allowed action [B] with the top score. `argmax` would not vectorise."""
+    allowed, actions = (node.prior > 0) & among, jnp.arange(len(scores), dtype=jnp.int32)[:, None]
+    scores = jnp.where(allowed, scores, -jnp.inf)
+    top = allowed & ~(scores < scores.max(0, keepdims=True))
+    return jnp.where(top, actions, len(scores) - 1).min(0)
 
 
 def _randomness(game: Game) -> tuple[bool, bool]:
@@ -233,7 +237,7 @@ class GumbelMCTS(_Guided):
         return (q - high[None]) * scale[None]
 
     def _improved(self, node: Node) -> Array:
-        weights = node.prior * jnp.exp(self._completed(node))
+        weights = node.prior * jnp.exp(jnp.maximum(self._completed(node), -50))  # no denormals
         return weights / jnp.maximum(weights.sum(0, keepdims=True), 1e-37)
 
     def _inside(self, node: Node) -> Array:

@@ -135,7 +135,7 @@ class DiscreteGame(Learned):
 
     def q(self, seeds: Seed, value: Any, states: Array, mesh: Any) -> Array:
         size = len(self.rewards)
-        table, unused = jax.vmap(value)(self._states(size + 1)), Seed(seeds.low[0], seeds.high[0])
+        table, unused = value(self._states(size + 1)), Seed(seeds.low[0], seeds.high[0])
         every = jax.vmap(lambda x: backup.action_values(self, lambda y: table[y], x, unused, size + 1))
         return every(self._states(size))[states]
 

@@ -92,7 +92,7 @@ def _draw_starts(game: Game, index: int, count: int) -> Any:
 
 def sampled_starts(game: Game, limit: int) -> State:
     """The distinct states that the game samples: drawn until doubling the draws finds no more."""
-    count = min(2**14, batch.lanes(state_size(game)))
+    count = min(2**14, batch.lanes(rules.state_size(game)))
     states, prints = jax.device_get(_draw_starts(game, 0, count))
     prints, drawn, known = _joined(prints), 1, 0
     while True:
@@ -105,10 +105,6 @@ def sampled_starts(game: Game, limit: int) -> State:
         known, drawn = len(prints), 2 * drawn
         states = batch.concatenate([states, *(part[0] for part in more)])
         prints = np.concatenate([prints, *(_joined(part[1]) for part in more)])
-
-
-def state_size(game: Game) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(rules.state_spec(game)))
 
 
 def _refuse_above(limit: int, count: int) -> None:
@@ -134,7 +130,7 @@ def enumerate_states(game: Game, limit: int, starts: State = None) -> Reached:
     known, first = np.unique(_joined(jax.jit(jax.vmap(fingerprint))(starts)), return_index=True)
     frontier, frontier_prints = batch.take(starts, first), known
     fan = game.num_actions * outcomes
-    block = max(1, min(1024, 2**19 // (fan * state_size(game))))
+    block = max(1, min(1024, 2**19 // (fan * rules.state_size(game))))
     levels, rows = [], []
     while len(frontier_prints):
         if len(levels) > MAX_DEPTH:

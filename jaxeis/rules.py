@@ -63,7 +63,7 @@ def step(game: Game, state: State, action: Array, noise: Any) -> tuple[State, Ar
         raise _refuse(game, "step", result, "return (next state, reward)")
     after, reward = result
     if not _fits(after, state):
-        swapped = _fits(reward, state) and _fits(after, 0.0)
+        swapped = _fits(reward, state) and _fits(after, 0.0) and not _fits(reward, 0.0)
         fix = "swap them, to (next state, reward)" if swapped else "keep the state's form"
         raise _refuse(game, "step", result, f"the state was {describe(state)}, so {fix}")
     if not _fits(reward, 0.0):
@@ -131,6 +131,10 @@ def unflatten(game: Game, flat: Any) -> State:
         part = flat[..., start : (start := start + spec.size)].reshape(flat.shape[:-1] + spec.shape)
         leaves.append((part if spec.dtype.kind == "f" else part.round()).astype(spec.dtype))
     return structure.unflatten(leaves)
+
+
+def state_size(game: Game) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(state_spec(game)))
 
 
 def num_features(game: Game) -> int:

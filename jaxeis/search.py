@@ -97,7 +97,9 @@ def _run(
     block, memory = search._blocking(game, guide, roots)
     search._refuse_above("max_bytes", memory, roots)
 
-    def run_block(positions: Array, states: State) -> Found:
+    def run_block(
+        positions: Array, states: State, search: Search, seed: Seed, game: Game, guide: Any
+    ) -> Found:
         ended = jax.vmap(lambda state: rules.terminal(game, state))(states)
         live = states
         if overrides(game, "terminal"):  # a live root stands in, to keep NaN out of gradients
@@ -105,7 +107,7 @@ def _run(
         found = search._search(seed.child(positions), game, guide, live)
         return jax.vmap(functools.partial(_conclude, game))(states, ended, found)
 
-    found = batch.map_blocks(run_block, states, shape, block, search.mesh)
+    found = batch.map_blocks(run_block, states, shape, block, search.mesh, (search, seed, game, guide))
     return Plan(**found._asdict(), transitions=transitions)
 
 

@@ -37,11 +37,11 @@ def settle(
         trust = jnp.where(visits > 0, prior, 0).sum(0) ** 2
         if sampled:
             complete = jnp.where(trusted, sums[1], 1).min(0) > 1 - 1e-5
-            trust *= jnp.where(complete, 1, most / (most + 4))
+            trust *= jnp.where(complete, 1, most / (most + (16 if shape.branches.exact else 8)))
         sure = (facts.next == PROVEN) | (index == 0) | (shape.expansions > 1)
-        trust = jnp.where(sure, 1, jnp.where(most > 0, trust, 0))
+        trust = jnp.where(sure, 1, trust)
         best = jnp.where(trusted.any(0), best, raw[index])
-        return jnp.where(visits > 0, q, raw[index][None]), raw[index] + trust * (best - raw[index])
+        return jnp.where(visits > 0, q, raw[index][None]), trust * best + (1 - trust) * raw[index]
 
     def pass_up(sums: Array, index: Array) -> tuple[Array, None]:
         returned = backup.one_step(reward[index], game.discount, value(index, sums)[1])

@@ -14,7 +14,7 @@ from .core import Game, Solution
 from .discretize import exact_outcomes
 from .exact import finite_form, solve_reached
 from .learn import learn
-from .reach import TooLarge, state_size
+from .reach import TooLarge
 from .region import survey
 from .regress import MAX_DIMENSIONS
 from .seeds import as_key, split
@@ -47,7 +47,7 @@ def solve(
     spent = 2 * STATES * MOVES
     if _may_be_finite(key, game):
         fan = game.num_actions * exact_outcomes(game)  # type: ignore[operator]
-        limit = int(max(1, min(1.5e6, 2**25 / state_size(game), budget / 4 / fan)))
+        limit = int(max(1, min(1.5e6, 2**25 / rules.state_size(game), budget / 4 / fan)))
         with contextlib.suppress(TooLarge):
             solution = _exactly(game, finite_form(game, max_states=limit), tolerance)
             return solution.replace(transitions=solution.transitions + spent)

@@ -15,6 +15,7 @@ from jax import Array
 
 from . import backup, rules
 from .core import Game, State
+from .fusion import made_whole
 from .noise import Choice
 from .seeds import Seed, pick
 
@@ -298,7 +299,7 @@ class Grower:
         mean = jnp.where(child.exit < 0, value, old[MEAN] + (value - old[MEAN]) / visits)
         edge = jnp.stack([old[PRIOR], visits, mean, child.exit], 1)
         taken = jnp.arange(self.game.num_actions)[:, None] == action[None]
-        edges = [jnp.where(taken, new[None], x) for new, x in zip(edge.T, edges, strict=True)]
+        edges = made_whole(lambda: jnp.where(taken[None], edge.T[:, None], edges), simulation >= 0)
         seen, best, proven = self.view(edges, facts)
         choice = self.rule._at_root(seen, simulation + 1, self.context) if at_root else self.rule._inside(seen)
         chosen = backup.select(choice == action, edge, _at(row, choice)).T

@@ -232,7 +232,8 @@ class IterVAML(Struct):
             state = state._replace(data=data, explored=explored, count=add_count(state.count, calls))
             data = batch.take(data, jnp.arange(self.memory) % (state.iteration + 2))
         training, testing = self._split(data)
-        value, info = Value(model or game, learned).one, {}
+        current, info = Value(model or game, learned), {}
+        value = current.one
         if model is not None:
             if state.explored is not None:
                 model = self.model.observe(keys[1], model, training)
@@ -246,7 +247,7 @@ class IterVAML(Struct):
             fit, planned = planner.step(keys[4], model, state.fit)
             info["regression_error"] = planned["fit"]
         else:
-            targets = functools.partial(self._targets, keys[4], game, model, value, data.reward)
+            targets = functools.partial(self._targets, keys[4], game, model, current, data.reward)
             fit = self._regressor(game).fit(keys[5], game, state.fit, targets(training))
             held = targets(testing)
             fitted = batch.map_states(lambda x: fit(game, x)[0], held.states, testing.action.shape)
@@ -306,7 +307,7 @@ class IterVAML(Struct):
     ) -> Examples:
         """Equation 12 for every legal action, mixed with the real transition, clipped to Vmax."""
         taken = data.action[:, None] == jnp.arange(game.num_actions)[None]
-        real = backup.one_step(data.reward, game.discount, _next_values(value, data))[:, None]
+        real = backup.one_step(data.reward, game.discount, _next_values(value.one, data))[:, None]
         q, weights = jnp.where(taken, real, 0), taken.astype(float)
         if model is not None:
             q = model.q(Seed.of(key).child(jnp.arange(len(real))), value, data.state, self.mesh)

@@ -1,0 +1,1 @@
+"""Each public feature beside its peers: `python -m benchmarks [name]`."""

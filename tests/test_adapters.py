@@ -1,0 +1,125 @@
+import gymnasium
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pgx
+import pytest
+
+import jaxeis
+from jaxeis import rules
+
+pytestmark = pytest.mark.usefixtures("foreign")
+
+
+def mostly_slow(names, quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+REFUSED = {"kuhn_poker": "hidden", "leduc_holdem": "hidden", "sparrow_mahjong": "3 players"}
+PGX = [name for name in pgx.available_envs() if name not in REFUSED]
+
+
+@pytest.mark.parametrize("name", mostly_slow(PGX, ["tic_tac_toe", "2048"]))
+def test_pgx_replays(key, name):
+    env = pgx.make(name)
+    game = jaxeis.from_pgx(env)
+    assert "minatar" in name or (game.noise is not None) == (name in ("2048", "backgammon"))
+    theirs = jax.jit(env.step)
+    ours = jax.jit(lambda s, a, k: rules.step(game, s, a, None if game.noise is None else k))
+    real = state = jax.jit(env.init)(key)
+    rng = np.random.default_rng(0)
+    for step_key in jax.random.split(key, 60):
+        assert game.maximizer(state) == (real.current_player == 0)
+        action = jnp.int32(rng.choice(np.flatnonzero(game.legal(state))))
+        real, (state, reward) = theirs(real, action, step_key), ours(state, action, step_key)
+        np.testing.assert_array_equal(game.features(state), real.observation.ravel())
+        assert reward == real.rewards[0] and game.terminal(state) == real.terminated
+        if real.terminated:
+            break
+    plan = jax.eval_shape(lambda s: jaxeis.GumbelMCTS(4)(key, game, None, s), state)
+    assert plan.q.shape == (env.num_actions,)
+
+
+@pytest.mark.parametrize(("name", "words"), REFUSED.items())
+def test_pgx_refusals(name, words):
+    with pytest.raises(ValueError, match=words):
+        jaxeis.from_pgx(pgx.make(name))
+
+
+def test_pgx_tic_tac_toe_is_a_draw_whoever_starts(key):
+    game = jaxeis.from_pgx(pgx.make("tic_tac_toe"))
+    solution, starts = jaxeis.solve(key, game), rules.sample(key, game, 8)
+    assert len(set(starts.current_player.tolist())) == 2
+    assert solution.converged and not solution.value(starts).any()
+
+
+GYMNAX = [name for name in gymnax.registered_envs if "MNIST" not in name]  # a download
+
+
+@pytest.mark.parametrize("name", mostly_slow(GYMNAX, ["CartPole-v1", "Pendulum-v1", "Catch-bsuite"]))
+def test_gymnax_replays(key, name):
+    env, params = gymnax.make(name)
+    game = jaxeis.from_gymnax(env, params)
+    theirs = jax.jit(lambda s, a, k: env.step_env(k, s, game.actions[a], params)[1:4])
+    ours = jax.jit(lambda s, a, k: rules.step(game, s, a, None if game.noise is None else k))
+    real = state = jax.tree.map(lambda x: x[0], rules.sample(key, game, 1, initial=True))
+    assert not game.terminal(state)
+    actions = np.random.default_rng(0).integers(game.num_actions, size=min(40, params.max_steps_in_episode - 1))
+    for index, action in enumerate(actions):
+        arguments = jnp.int32(action), jax.random.key(index)
+        (real, paid, done), (state, reward) = theirs(real, *arguments), ours(state, *arguments)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), state, real)
+        assert reward == pytest.approx(float(paid), abs=1e-5) and game.terminal(state) == done
+        if done:
+            break
+    plan = jax.eval_shape(lambda s: jaxeis.SparseSampling(2, 2)(key, game, lambda x: game.features(x).sum(), s), state)
+    assert plan.q.shape == (game.num_actions,)
+
+
+def test_gymnax_time_limits_are_not_endings(key):
+    env, params = gymnax.make("MountainCar-v0")
+    game = jaxeis.from_gymnax(env, params.replace(max_steps_in_episode=5), 0.9)
+    assert jaxeis.play(key, game, lambda s: 1, episodes=2).mean == pytest.approx(-10, abs=1e-4)
+    positions = rules.sample(key, game, 1000).position
+    assert positions.min() < -1.1 and positions.max() > 0.45
+
+
+def test_gymnax_action_grids():
+    env, params = gymnax.make("Pendulum-v1")
+    assert jaxeis.from_gymnax(env, params, actions=3).actions.tolist() == [[-2], [0], [2]]
+    assert jaxeis.from_gymnax(env, params, actions=[-1, 1]).num_actions == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "discounted", "undiscounted"),
+    [
+        ("FrozenLake-v1", 0.542026, 14 / 17),
+        ("FrozenLake8x8-v1", 0.414640, 1),
+        ("Taxi-v4", 6.327464, 7.93),
+        ("CliffWalking-v1", -12.247898, -13),
+    ],
+)
+def test_gymnasium_start_values(name, discounted, undiscounted):
+    env = gymnasium.make(name)
+    start = env.unwrapped.initial_state_distrib
+    for discount, expected in (0.99, discounted), (1, undiscounted):
+        solution = jaxeis.value_iteration(jaxeis.from_gymnasium(env, discount))
+        assert solution.converged
+        assert np.asarray(solution.value(np.arange(len(start)))) @ start == pytest.approx(expected, abs=2e-6)
+
+
+@pytest.mark.parametrize("name", ["FrozenLake-v1", "Taxi-v4", "CliffWalkingSlippery-v1"])
+def test_gymnasium_replays(name):
+    env = gymnasium.make(name)
+    game, rng = jaxeis.from_gymnasium(env), np.random.default_rng(0)
+    rows, state = game.table().transitions, env.reset(seed=0)[0]
+    for action in rng.integers(game.num_actions, size=300).tolist():
+        after, _, ended, cut, _ = env.step(action)
+        assert rows[action * game.num_states + state, game.num_states - 1 if ended else after] > 0
+        state = env.reset()[0] if ended or cut else after
+
+
+def test_gymnasium_needs_a_table():
+    with pytest.raises(TypeError, match="no transition table"):
+        jaxeis.from_gymnasium(gymnasium.make("CartPole-v1"))

@@ -1,0 +1,136 @@
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import jaxeis
+from jaxeis import Checkpoint, CheckpointError, games, load, save
+
+from . import oracles, worker
+from .test_regress import Small, Plane, POINTS, fit
+
+FIXTURE = Path(__file__).parent / "format-1"
+
+
+def test_format_1_opens():
+    solution = load(FIXTURE, games.CaseStudy(discount=0.1))
+    assert solution.value.game.discount == 0.8 and solution.converged
+    assert oracles.case_error(solution.value) <= solution.error <= 0.1
+    assert solution.message == "reached the tolerance" and solution.action(0.3) == 0
+
+
+def test_solutions_models_and_states_come_back_whole(key, tmp_path):
+    table, pig = games.garnet(states=5), games.Pig(2, (0, 1))
+    data = jaxeis.Transitions([0, 1], [0, 1], [1, 2], [1, 0])
+    state = worker.loop().init(key, games.CaseStudy())
+    network = jaxeis.Neural(Small(), steps=1)
+    things = [
+        (jaxeis.value_iteration(table), [table]),
+        (jaxeis.value_iteration(pig), [pig]),
+        (jaxeis.LowRankModel(2).init(key, table, jaxeis.data.cleaned(table, data)), [table]),
+        ({"state": state, "key": key, "text": "=1+1 </b>", "empty": np.zeros(0)}, []),
+        (fit(jaxeis.Neural(hidden=(4,), steps=1), POINTS, POINTS[:, 0]), [Plane()]),
+        (fit(network, POINTS, POINTS[:, 0]), [Plane(), network]),
+    ]
+    for index, (thing, parts) in enumerate(things):
+        save(tmp_path / str(index), thing)
+        back = load(tmp_path / str(index), *parts)
+        assert jax.tree.structure(back) == jax.tree.structure(thing)
+        for a, b in zip(jax.tree.leaves(back), jax.tree.leaves(thing), strict=True):
+            assert np.all(a == b) and np.shape(a) == np.shape(b)
+
+
+def test_bad_folders_give_clear_errors_and_are_left_alone(tmp_path):
+    path = Path(shutil.copytree(FIXTURE, tmp_path / "saved"))
+    with pytest.raises(CheckpointError, match="matching CaseStudy"):
+        load(path, games.Replacement())
+    with pytest.raises(FileExistsError):
+        save(path, 1)
+    index = json.loads((path / "jaxeis.json").read_text())
+    for changed, words in (index | {"format": 2}, "newer"), (index | {"tree": 1}, "checksum"), ([], "damaged"):
+        (path / "jaxeis.json").write_text(json.dumps(changed))
+        with pytest.raises(CheckpointError, match=words):
+            load(path, games.CaseStudy())
+    (path / "jaxeis.json").write_text(json.dumps(index))
+    for file in (path / "arrays").rglob("d/*"):
+        file.write_bytes(file.read_bytes()[:9])
+    with pytest.raises(CheckpointError, match="damaged"):
+        load(path, games.CaseStudy())
+
+
+def test_ctrl_c_keeps_the_work_and_the_run_resumes(tmp_path, monkeypatch):
+    checkpoint, step, calls = Checkpoint(tmp_path, every=100), jaxeis.EIS.step, []
+
+    def interrupting(*arguments):
+        calls.append(1)
+        if len(calls) == 8:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    monkeypatch.setattr(jaxeis.EIS, "step", interrupting)
+    partial = worker.run(checkpoint)
+    assert partial.message == "interrupted" and len(partial.history["change"]) == 7
+    resumed = worker.run(checkpoint)
+    assert len(calls) == worker.ITERATIONS + 1
+    chex.assert_trees_all_equal(resumed, worker.run())
+    saves = sorted(tmp_path.iterdir())
+    with pytest.raises(CheckpointError, match="another key, game or settings"):
+        worker.loop().run(jax.random.key(0), games.CaseStudy(0.5), 50, checkpoint=checkpoint)
+    (saves[-1] / "jaxeis.json").write_text("{")
+    with pytest.raises(CheckpointError, match="damaged"):
+        worker.run(checkpoint)
+    assert sorted(tmp_path.iterdir()) == saves
+
+
+def start(folder, *arguments):
+    command = [sys.executable, "-m", "tests.worker", str(folder), *map(str, arguments)]
+    return subprocess.Popen(command, cwd=FIXTURE.parents[1], stdout=subprocess.PIPE, text=True)
+
+
+def kill_during_writes(processes, folder, delay):
+    """Kill them `delay` seconds after a new save appears."""
+    before, deadline = set(folder.glob("iteration-*")), time.monotonic() + 120
+    try:
+        while set(folder.glob("iteration-*")) == before:
+            assert time.monotonic() < deadline and processes[0].poll() is None
+            time.sleep(0.005)
+        time.sleep(delay)
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_a_killed_run_resumes_to_the_same_result(tmp_path, seed):
+    kill_during_writes([start(tmp_path)], tmp_path, np.random.default_rng(seed).uniform(0, 0.5))
+    assert not (tmp_path / f"iteration-{worker.ITERATIONS:09d}").exists()
+    chex.assert_trees_all_equal(worker.run(Checkpoint(tmp_path, every=100)), worker.run())
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.slow
+def test_two_processes_resume_after_a_kill(tmp_path):
+    def pair():
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        return [start(tmp_path, port, rank) for rank in (0, 1)]
+
+    kill_during_writes(pair(), tmp_path, 0.1)
+    processes = pair()
+    try:
+        results = [json.loads(p.communicate(timeout=120)[0].splitlines()[-1]) for p in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    np.testing.assert_allclose(results, [worker.run().value([0.3, -0.7])] * 2, atol=1e-3)

@@ -1,0 +1,186 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import sparse
+
+import jaxeis
+from jaxeis import TabularGame, games, value_iteration
+
+from . import oracles
+from .small import Dense
+
+
+def values(game, **options):
+    solution = value_iteration(game, **options)
+    assert solution.converged, solution.message
+    return np.asarray(solution.value(np.arange(game.num_states)), float), solution
+
+
+def forest():
+    p = np.zeros((3, 2, 3))
+    p[:, 0] = [[0.1, 0.9, 0], [0.1, 0, 0.9], [0.1, 0, 0.9]]
+    p[:, 1, 0] = 1
+    return p, [[0, 0], [0, 1], [4, 2]], 0.9
+
+
+def test_forest_in_every_format(key):
+    p, r, discount = forest()
+    lists = [sparse.csr_matrix(p[:, a]) for a in range(2)]
+    for given in p, p.tolist(), jnp.asarray(p), sparse.coo_array(p.reshape(6, 3)), lists:
+        found, _ = values(TabularGame(given, r, discount))
+        np.testing.assert_allclose(found, [26.244, 29.484, 33.484], atol=1e-5)
+    game = jax.device_put(TabularGame(p, r, discount))  # as after a jitted call
+    np.testing.assert_allclose(values(game)[0], found, atol=1e-4)
+    np.testing.assert_allclose(values(game.replace(rewards=np.ones((3, 2))))[0], 10, atol=1e-4)
+    assert values(game.replace(discount=0))[0].tolist() == [0, 1, 4]
+    plan = jaxeis.SparseSampling(2)(key, game, value_iteration(game).value, [0, 1, 2, 3, -1])
+    np.testing.assert_allclose(plan.value, [*found, np.nan, np.nan], atol=1e-4)
+
+
+def test_tables_can_be_traced(key):
+    p, r, _ = forest()
+
+    def value(r):
+        return jaxeis.SparseSampling(2)(key, TabularGame(p, r, 0.5), None, 2).value
+
+    np.testing.assert_allclose(jax.grad(value)(jnp.array(r, float))[2], [1.45, 0], atol=1e-6)
+
+
+def test_puterman():
+    p = [[[0.5, 0.5], [0, 1]], [[0, 1], [np.nan, 7]]]
+    game = TabularGame(p, [[5, 10], [-1, np.nan]], 0.95, legal=[[1, 1], [1, 0]])
+    np.testing.assert_allclose(values(game)[0], [-8.5714286, -20], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("reward", "discount", "expected"), [(0, 0.9, 0), (1, 0.9, 10), (1, 0, 1), (1, 0.9999, 1e4), (0, 1, 0)]
+)
+def test_degenerate_bounds_and_rounding(reward, discount, expected):
+    found, solution = values(TabularGame([[[1]]], [[reward]], discount))
+    assert abs(found[0] - expected) <= solution.error <= 1e-6 * max(1, expected)
+
+
+def test_a_slow_cycle():
+    size, discount = 1500, 0.9999
+    ring = sparse.csr_array((np.ones(size), (np.arange(size), (np.arange(size) - 1) % size)))
+    found, solution = values(TabularGame(ring, (np.arange(size) == 0)[:, None], discount))
+    assert abs(found - discount ** np.arange(size) / (1 - discount**size)).max() <= solution.error < 1e-5
+
+
+@pytest.mark.parametrize("reward", [1, -1])
+def test_a_loop_that_pays_for_ever(reward):
+    solution = value_iteration(TabularGame([[[1]]], [[reward]], 1))
+    assert not solution.converged and solution.error == np.inf
+    assert "does not converge" in solution.message
+
+
+def test_a_free_loop_beats_a_loss_but_not_a_gain():
+    p = np.eye(3)[[[0, 1], [2, 2], [2, 2]]]
+    for last, expected in (-2, 0), (2, 3):
+        game = TabularGame(p, [[0, 1], [last, last], [0, 0]], 1, terminal=[0, 0, 1])
+        assert values(game)[0][0] == expected
+
+
+def test_gambler_ends_the_game(key):
+    p, r, legal = np.zeros((101, 51, 101)), np.zeros((101, 51)), np.zeros((101, 51), bool)
+    for capital in range(1, 100):
+        for stake in range(min(capital, 100 - capital) + 1):
+            p[capital, stake, capital + stake] += 0.4
+            p[capital, stake, capital - stake] += 0.6
+            r[capital, stake], legal[capital, stake] = 0.4 * (capital + stake == 100), True
+    game = TabularGame(p, r, 1, legal=legal, terminal=np.isin(range(101), (0, 100)))
+    found, solution = values(game)
+    np.testing.assert_allclose(found[[25, 50, 75]], [0.16, 0.4, 0.64], atol=solution.error)
+    assert solution.action(np.arange(1, 100)).min() > 0
+    worthless = value_iteration(game.replace(rewards=0 * r))
+    assert worthless.action(np.arange(1, 100)).min() > 0
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_games_are_within_the_bound(seed):
+    tables = oracles.random_tables(seed, 12, discount=[0.5, 0.9, 0.99, 0.995][seed % 4], branching=1 + seed % 3)
+    q, optimal = oracles.iterate(tables, 6000)
+    for tolerance in None, 0.1:
+        found, solution = values(TabularGame(*tables), tolerance=tolerance)
+        assert abs(found - optimal).max() <= solution.error + 1e-9 <= (tolerance or 1e-4)
+    chosen = np.asarray(value_iteration(TabularGame(*tables)).action(np.arange(11)))
+    np.testing.assert_allclose(q[np.arange(11), chosen], optimal[:11], atol=1e-4)
+
+
+def test_enumeration_and_policy_evaluation():
+    tables = p, r, discount, _, legal, terminal = oracles.random_tables(3)
+    np.testing.assert_allclose(value_iteration(Dense(*tables)).value(np.arange(6)), oracles.iterate(tables)[1], atol=1e-5)
+    policy = legal / legal.sum(1, keepdims=True)
+    expected = oracles.policy_value(p * ~terminal[:, None, None], r * ~terminal[:, None], discount, policy)
+    for game, given in (TabularGame(*tables), policy), (Dense(*tables), lambda s: jnp.asarray(policy)[s]):
+        np.testing.assert_allclose(value_iteration(game, policy=given).value(np.arange(6)), expected, atol=1e-5)
+    with pytest.raises(ValueError, match="legal actions"):
+        value_iteration(TabularGame(*tables), policy=np.full((6, 3), 1 / 3))
+
+
+@pytest.mark.parametrize(("game", "expected"), [(games.Pig(2, (0, 1)), 4 / 7), (games.Pig(20), 0.6155585)])
+def test_pig(key, game, expected):
+    solution = value_iteration(game)
+    assert abs(solution.value(game.initial_state(key)) - expected) <= solution.error + 5e-8 < 1e-5
+
+
+def test_tic_tac_toe(key):
+    game = games.TicTacToe()
+    solution = value_iteration(game)
+    assert solution.transitions == 9 * 5478 and solution.value(game.initial_state(key)) == 0
+    assert np.isnan(solution.value(-np.eye(9)[0]))  # unreachable
+
+    class Nodes(games.TicTacToe):
+        """The value of random play, with these rewards, counts the tree's nodes."""
+
+        def step(self, state, action, noise):
+            empty = (state == 0).sum()
+            paths = jnp.prod(jnp.where(jnp.arange(1, 10) >= empty, jnp.arange(1, 10), 1))
+            return super().step(state, action, noise)[0], paths
+
+    count = value_iteration(Nodes(), policy=lambda s: (s == 0) / jnp.maximum((s == 0).sum(), 1))
+    assert 1 + count.value(game.initial_state(key)) == pytest.approx(549_946, abs=0.1)
+
+
+def test_limits_are_refused():
+    with pytest.raises(ValueError, match="max_states=500"):
+        value_iteration(games.Pig(20), max_states=500)
+    with pytest.raises(TypeError, match="discretize"):
+        value_iteration(games.CaseStudy())
+    with pytest.raises(TypeError, match="not under jit"):
+        jax.jit(value_iteration)(games.garnet())
+
+
+def test_malformed_tables_name_the_state_and_action():
+    p, r, _ = forest()
+    r = np.array(r, float)
+
+    def changed(array, index, value):
+        array = array.copy()
+        array[index] = value
+        return array
+
+    def pointing_at(index):
+        matrix = sparse.csr_array(p.reshape(6, 3))
+        matrix.indices[5] = index
+        return matrix
+
+    for arguments, words in [
+        ((changed(p, (1, 1, 0), 0.9), r), "state 1, action 1, the probabilities sum to 0.9"),
+        ((changed(p, (1, 1), [2, -1, 0]), r), "state 1, action 1, a probability"),
+        ((p, changed(r, (2, 0), np.nan)), "state 2, action 0, the reward is nan"),
+        ((pointing_at(3), r), "state 1, action 1, a successor"),
+        ((pointing_at(-1), r), "state 1, action 1, a successor"),
+        ((p.swapaxes(0, 1), r), "must be"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            TabularGame(*arguments, 0.9)
+    with pytest.raises(ValueError, match="State 1 is not terminal"):
+        TabularGame(p, r, 0.9, legal=[[1, 1], [0, 0], [1, 1]])
+
+
+def test_bundled_tables():
+    assert games.four_rooms().num_states == 104
+    found, solution = values(games.garnet(1, 2000, two_players=True))
+    assert 0 < found.min() < found.max() < 10 and solution.error < 1e-5

@@ -1,0 +1,108 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from scipy.spatial import KDTree
+
+import jaxeis
+from jaxeis.functions import Policy, Value
+from jaxeis.neighbors import Index
+from jaxeis.regress import Examples
+
+
+class Plane(jaxeis.Game):
+    """Two features, and a third that says who moves but that regressors do not see."""
+
+    discount: float = 0.5
+    num_actions = 2
+
+    def maximizer(self, state):
+        return state[2] > 0
+
+    def features(self, state):
+        return state[:2]
+
+    def sample_state(self, key):
+        return jax.random.uniform(key, (3,), minval=-1, maxval=1)
+
+
+class Small(nnx.Module):
+    def __init__(self):
+        self.first, self.last = nnx.Linear(2, 32, rngs=nnx.Rngs(0)), nnx.Linear(32, 3, rngs=nnx.Rngs(1))
+
+    def __call__(self, x):
+        output = self.last(jnp.tanh(self.first(x)))
+        return output[0], output[1:]
+
+
+@jax.jit
+def _fit(regressor, game, examples):
+    key = jax.random.key(0)
+    return regressor.fit(key, game, regressor.init(key, game, examples.states, examples), examples)
+
+
+def fit(regressor, states, values, weights=None):
+    weights = np.ones(len(values)) if weights is None else weights
+    policy = np.eye(2)[1 * (states[:, 0] > 0)]
+    model = _fit(regressor, Plane(), Examples(states, values[:, None], weights[:, None], policy))
+    return Value(Plane(), model), Policy(Plane(), model)
+
+
+POINTS = np.random.default_rng(0).uniform(-1, 1, (4000, 3))
+REGRESSORS = {
+    "grid": jaxeis.Grid(8),
+    "cells": jaxeis.Grid(12, interpolate=False),
+    "neighbors": jaxeis.NearestNeighbors(),
+    "neural": jaxeis.Neural(steps=600, hidden=[32, 32], learning_rate=0.01),
+    "own": jaxeis.Neural(Small(), optax.adam(0.01), steps=600),
+}
+every_regressor = pytest.mark.parametrize("regressor", REGRESSORS.values(), ids=REGRESSORS)
+
+
+@every_regressor
+def test_players_stay_apart_and_missing_values_are_ignored(regressor):
+    truth = 1000 + POINTS[:, 0] + np.sign(POINTS[:, 2]) * (3 + POINTS[:, 1] ** 2)
+    weights = 1.0 * (np.arange(4000) % 7 > 0)
+    value, policy = fit(regressor, POINTS, np.where(weights, truth, np.nan), weights)
+    assert abs(value(POINTS) - truth).mean() < 0.15
+    assert (policy(POINTS).argmax(1) == (POINTS[:, 0] > 0)).mean() > 0.95
+
+
+@every_regressor
+def test_a_constant_feature_and_target(regressor):
+    value, _ = fit(regressor, POINTS * [1, 0, 1], np.full(4000, 7.0))
+    np.testing.assert_allclose(value(POINTS), 7, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["grid", "cells"])
+def test_empty_cells_and_far_states_are_not_zero(name):
+    value, _ = fit(REGRESSORS[name], POINTS, 5 + POINTS[:, 0], 1.0 * (np.arange(4000) < 12))
+    found = value(10 * POINTS)
+    assert 3.7 < found.min() <= found.max() < 6.3
+
+
+def test_interpolation_is_exact_on_a_bilinear_function():
+    truth = POINTS[:, 0] * POINTS[:, 1] + POINTS[:, 0]
+    assert abs(fit(REGRESSORS["grid"], POINTS, truth)[0](POINTS) - truth).max() < 0.005
+
+
+def test_cell_averages_of_a_million_samples():
+    points = np.random.default_rng(1).uniform(0, 1, (10**6, 3))
+    values = 100 + points[:, 0]
+    value, _ = fit(jaxeis.Grid((2, 1), (0, 1), interpolate=False), points, values)
+    left = points[:, 0] < 0.5
+    np.testing.assert_allclose(value([[0.1, 0, 1], [0.9, 0, 1]]), [values[left].mean(), values[~left].mean()], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("count", "dimensions"), [(9, 1), (1001, 2), (500, 5), (300, 32)])
+def test_neighbours_are_exact(count, dimensions):
+    points, queries = np.random.default_rng(0).normal(size=(2, count, dimensions))
+    found = jax.jit(lambda p, q: jax.vmap(lambda x: Index.of(p).nearest(x, 5)[1])(q))(points, 2 * queries)
+    np.testing.assert_array_equal(found, KDTree(points).query(2 * queries, 5)[1])
+
+
+def test_distances_do_not_cancel():
+    points = np.array([[10000, 0, 1], [10001, 0, 1], [10002, 0, 1.0]])
+    assert fit(jaxeis.NearestNeighbors(1), points, np.arange(3.0))[0]([10001.9, 0, 1]) == 2

@@ -1,0 +1,161 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxeis
+from jaxeis import IterVAML, LowRankModel, TabularModel, Transitions, vaml
+from jaxeis.games import CaseStudy
+
+from . import oracles
+
+STATES, ACTIONS = 12, 2
+
+
+def mdp(seed):
+    p, r, *_ = oracles.random_tables(seed, STATES, ACTIONS, branching=4)
+    return p, r, 0.7, np.ones(STATES, bool), np.ones((STATES, ACTIONS), bool), np.zeros(STATES, bool)
+
+
+def logged(tables, each, seed=0):
+    """`each` transitions for every state and action, and their empirical model."""
+    p, r = tables[:2]
+    state, action = np.indices((*r.shape, each))[:2].reshape(2, -1)
+    u = np.random.default_rng(seed).random((len(state), 1))
+    after = (p[state, action].cumsum(1) < u).sum(1).clip(max=len(p) - 1)
+    counts = np.zeros_like(p)
+    np.add.at(counts, (state, action, after), 1 / each)
+    return Transitions(state, action, r[state, action], after), counts
+
+
+def test_the_default_loss_is_unbiased():
+    samples = np.random.default_rng(0).random((200_000, 2)) < 0.7
+    observed = np.full(200_000, 0.5)
+    assert vaml.itervaml_loss(samples, observed) == pytest.approx(0.04, abs=0.003)
+    assert vaml.uncorrected_loss(samples, observed) == pytest.approx(0.04 + 0.21 / 2, abs=0.003)
+    features = np.stack([samples, 2 * samples], -1)
+    assert vaml.vaml_loss(features, np.tile([0.5, 1], (200_000, 1))) == pytest.approx(0.2, abs=0.015)
+    assert vaml.itervaml_loss([1, 2], [0, 0]) == 2.5
+    assert vaml.vagram_loss([[1, 5]], [[0, 0]], [[3, 0]]) == 9
+    assert vaml.likelihood_loss([-1, -3]) == 2
+    with pytest.raises(ValueError, match="m >= 2"):
+        vaml.itervaml_loss(samples[:, :1], observed)
+    with pytest.raises(ValueError, match="Expected"):
+        vaml.itervaml_loss(samples.T, observed)
+
+
+@pytest.mark.parametrize("model", [TabularModel(), LowRankModel(STATES), None], ids=["table", "full-rank", "none"])
+def test_full_capacity_reproduces_value_iteration(key, model):
+    tables = p, r, discount, maximizer, legal, terminal = oracles.random_tables(0, STATES, ACTIONS)
+    data, counts = logged(tables, 40)
+    kept = legal[data.state, data.action] & ~terminal[data.state]
+    data = Transitions(*(x[kept] for x in data[:4]), terminal[data.next_state][kept])
+    solution = IterVAML(model, holdout=0, dyna=0.5).run(key, jaxeis.TabularGame(*tables), 30, data)
+    optimal = oracles.iterate((counts, *tables[1:]))[1]
+    np.testing.assert_allclose(solution.value(np.arange(STATES)), optimal, atol=0.02)
+    assert solution.transitions == kept.sum() and solution.error == np.inf
+    if isinstance(model, TabularModel) and not isinstance(model, LowRankModel):
+        in_model = jaxeis.value_iteration(solution.model).value(np.arange(STATES))
+        np.testing.assert_allclose(in_model, optimal, atol=0.02)
+
+
+def model_errors(key, loop, tables, data, iterations):
+    """The state after each iteration, and the sup of e_k = (P - P̂) V_k."""
+    game = jaxeis.TabularGame(*tables)
+    state = loop.init(key, game, data)
+    for iteration in range(iterations):
+        values = np.asarray(loop.solution(game, state).value(np.arange(STATES)))
+        state, _ = loop.step(jax.random.key(iteration), game, state)
+        learned = np.asarray(state.model.probabilities())[..., :STATES]
+        yield state, values, learned, (tables[0] - learned) @ values
+
+
+def test_theorem_2_and_the_gain_over_likelihood(key):
+    tables = p, r, discount, *_ = mdp(1)
+    data, game, optimal = logged(tables, 200)[0], jaxeis.TabularGame(*tables), oracles.iterate(tables)[1]
+    loop, worst, iterations = IterVAML(LowRankModel(2)), 0, 25
+    for state, values, learned, errors in model_errors(key, loop, tables, data, iterations):
+        q = np.asarray(jax.vmap(lambda s, fit=state.fit: fit(game, s)[0])(jnp.arange(STATES)))
+        worst = max(worst, abs(q - r - discount * learned @ values).max() + discount * abs(errors).max())
+    solution = loop.solution(game, state)
+    loss = optimal - oracles.policy_value(p, r, discount, np.asarray(solution.policy(np.arange(STATES))))
+    # In sup norm, the concentrability coefficient is 1.
+    assert loss.max() <= 2 * discount / (1 - discount) ** 2 * (worst + 2 * discount**iterations)
+    error = abs(solution.value(np.arange(STATES)) - optimal).max()
+    assert error <= (worst + discount**iterations) / (1 - discount)
+    likelihood = loop.replace(loss="likelihood").run(key, game, iterations, data)
+    assert error < abs(likelihood.value(np.arange(STATES)) - optimal).max() / 2
+    assert likelihood.history.keys() >= {"model_error", "regression_error"}
+
+
+def test_the_squared_model_error_falls_as_one_over_n(key):
+    def mean_square(each):
+        runs = [list(model_errors(key, IterVAML(TabularModel()), mdp(s), logged(mdp(s), each, s)[0], 4)) for s in range(4)]
+        return np.mean([run[-1][3] ** 2 for run in runs])
+
+    assert 8 < mean_square(20) / mean_square(320) < 32
+
+
+def test_policy_evaluation_with_virtual_samples(key):
+    tables = p, r, discount, *_ = mdp(2)
+    (data, counts), game = logged(tables, 100), jaxeis.TabularGame(*tables)
+    expected = oracles.policy_value(counts, r, discount, np.full((STATES, ACTIONS), 0.5))
+    model = LowRankModel(3, samples=2, batch_size=512, steps=100, learning_rate=0.1)
+    errors = [
+        abs(IterVAML(model, loss=loss, policy=lambda s: jnp.ones(2) / 2, holdout=0).run(key, game, 15, data).value(np.arange(STATES)) - expected).mean()
+        for loss in ("itervaml", "uncorrected")
+    ]
+    assert errors[0] < min(0.02, errors[1])
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        IterVAML(jaxeis.NeuralGaussian((16,), steps=30), jaxeis.Grid(16), memory=8),
+        IterVAML(
+            jaxeis.LinearGaussian(2, steps=30),
+            planner=jaxeis.EIS(jaxeis.SparseSampling(1, 16), jaxeis.Grid(16), jaxeis.UniformStates(512)),
+            loss=vaml.Loss(itervaml=1, vaml=0.01, vagram=0.01, likelihood=0.01),
+            rewards=lambda s, a: 3 * (abs(s) - 0.5) ** 2 - 0.1 * (a + 1),
+            memory=8,
+        ),
+    ],
+    ids=["fitted-q", "planner"],
+)
+def test_a_two_player_game_from_fresh_data(key, loop):
+    solution = loop.run(key, CaseStudy(), 25)
+    assert oracles.case_error(solution.value) < 0.25 and solution.transitions == 26 * 512
+    plan = jaxeis.SparseSampling(1)(key, solution.model, solution.value, [0.3, -0.7])
+    assert plan.action.tolist() == [0, 4]
+
+
+@pytest.mark.parametrize("ending", [0.0, 0.5])
+def test_endings_are_learned_and_time_limits_are_not_endings(key, ending):
+    rng = np.random.default_rng(0)
+    states, ended = rng.random(2000), rng.random(2000) < ending
+    after = np.where(ended, np.nan, rng.random(2000))
+    data = Transitions(states, [0] * 2000, [1] * 2000, after, ended)
+    loop = IterVAML(jaxeis.LinearGaussian(steps=2), jaxeis.Grid(2))
+    solution = loop.run(key, jaxeis.LoggedGame(states, 1, 0.9), 70, data)
+    assert solution.value(0.5) == pytest.approx(1 / (1 - 0.9 * (1 - ending)), rel=0.06)
+
+
+def test_refusals(key):
+    for settings, words in [
+        ({"regressor": jaxeis.NearestNeighbors()}, "no gradient"),
+        ({"model": TabularModel(), "loss": "vagram"}, "real-valued"),
+        ({"model": jaxeis.NeuralGaussian(samples=1)}, "samples >= 2"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            IterVAML(**settings)
+    game, (data, _) = jaxeis.TabularGame(*mdp(0)), logged(mdp(0), 1)
+    for changes, words in [
+        ({"action": data.action + 1}, "transition 1, the action"),
+        ({"reward": data.reward * np.nan}, "transition 0, the reward"),
+        ({"reward": data.reward[1:]}, "same batch shape"),
+        ({"next_state": data.next_state + 50}, "outside 0 to 11"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            IterVAML(TabularModel()).init(key, game, data._replace(**changes))
+    with pytest.raises(TypeError, match="real-valued"):
+        IterVAML().init(key, game, data)

@@ -5,7 +5,19 @@ import importlib
 import subprocess
 import sys
 
-NAMES = ["search", "solve", "exact", "mcts", "regress", "control", "selfplay", "vaml", "scale", "sweep", "claims"]
+NAMES = [
+    "search",
+    "solve",
+    "exact",
+    "mcts",
+    "regress",
+    "control",
+    "selfplay",
+    "vaml",
+    "scale",
+    "sweep",
+    "claims",
+]
 
 
 def main() -> int:

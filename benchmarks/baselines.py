@@ -23,10 +23,17 @@ def numpy_values(rng, states, table=LEAVES):
     def level(s, depth):
         if depth == 0:
             return leaf(s, np, table)
-        size, low = abs(s)[..., None], np.where(s > 0, np.float32(-1.1), np.float32(0.1))[..., None, None]
+        size, low = (
+            abs(s)[..., None],
+            np.where(s > 0, np.float32(-1.1), np.float32(0.1))[..., None, None],
+        )
         after = rng.standard_normal((*s.shape, 5, WIDTH), np.float32)
         after += (MOVES - size)[..., None]
-        q = 3 * (size - 0.5) ** 2 - MOVES + 0.8 * level(np.clip(after, low, low + 1, out=after), depth - 1).mean(-1)
+        q = (
+            3 * (size - 0.5) ** 2
+            - MOVES
+            + 0.8 * level(np.clip(after, low, low + 1, out=after), depth - 1).mean(-1)
+        )
         return np.where(s > 0, q.max(-1), q.min(-1))
 
     return np.concatenate([level(part, 2) for part in np.array_split(states, len(states) // 4)])
@@ -41,8 +48,13 @@ def numpy_recipe(seed, queries, iterations=15, cells=24):
 
     for _ in range(iterations):
         states = (rng.uniform(0.1, 1.1, queries) * rng.choice([-1, 1], queries)).astype(np.float32)
-        sums, counts = (np.bincount(cell(states), w, 2 * cells) for w in (numpy_values(rng, states, table), None))
-        table = (sums / np.maximum(counts, 1))[cell(np.linspace(-1.1, 1.1, NODES))].astype(np.float32)
+        sums, counts = (
+            np.bincount(cell(states), w, 2 * cells)
+            for w in (numpy_values(rng, states, table), None)
+        )
+        table = (sums / np.maximum(counts, 1))[cell(np.linspace(-1.1, 1.1, NODES))].astype(
+            np.float32
+        )
     return lambda s: leaf(s, np, table)
 
 
@@ -55,9 +67,13 @@ def nested_vmap(key, states):
         def sample(key, move):
             now, later = jax.random.split(key)
             low = jnp.where(s > 0, -1.1, 0.1)
-            return value(later, jnp.clip(move - abs(s) + jax.random.normal(now), low, low + 1), depth - 1)
+            return value(
+                later, jnp.clip(move - abs(s) + jax.random.normal(now), low, low + 1), depth - 1
+            )
 
-        means = jax.vmap(jax.vmap(sample, (0, None)))(jax.random.split(key, (5, WIDTH)), MOVES).mean(1)
+        means = jax.vmap(jax.vmap(sample, (0, None)))(
+            jax.random.split(key, (5, WIDTH)), MOVES
+        ).mean(1)
         q = 3 * (abs(s) - 0.5) ** 2 - MOVES + 0.8 * means
         return jnp.where(s > 0, q.max(), q.min())
 
@@ -79,7 +95,9 @@ def _level(below, which):
     return value
 
 
-_numba_leaf = numba.njit(lambda s, _: LEAVES[min(max(int(s * 1000 + 1100.5), 0), NODES - 1)], fastmath=True)
+_numba_leaf = numba.njit(
+    lambda s, _: LEAVES[min(max(int(s * 1000 + 1100.5), 0), NODES - 1)], fastmath=True
+)
 _numba_root = _level(_level(_numba_leaf, 1), 0)
 
 

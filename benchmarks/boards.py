@@ -31,14 +31,26 @@ class Convolutional(nnx.Module):
 def mctx_search(env, network, rule, simulations, key, states, noise=0.0):
     def evaluate(states):
         value, logits = jax.vmap(lambda x: network(x.ravel().astype(float)))(states.observation)
-        return {"value": jnp.where(states.terminated, 0, value), "prior_logits": jnp.where(states.legal_action_mask, logits, -1e9)}
+        return {
+            "value": jnp.where(states.terminated, 0, value),
+            "prior_logits": jnp.where(states.legal_action_mask, logits, -1e9),
+        }
 
     def expand(_params, _key, actions, before):
         after = jax.vmap(env.step)(before, actions)
         reward = jnp.take_along_axis(after.rewards, before.current_player[:, None], 1)[:, 0]
-        return mctx.RecurrentFnOutput(reward=reward, discount=after.terminated - 1.0, **evaluate(after)), after
+        return mctx.RecurrentFnOutput(
+            reward=reward, discount=after.terminated - 1.0, **evaluate(after)
+        ), after
 
-    arguments = None, key, mctx.RootFnOutput(embedding=states, **evaluate(states)), expand, simulations, ~states.legal_action_mask
+    arguments = (
+        None,
+        key,
+        mctx.RootFnOutput(embedding=states, **evaluate(states)),
+        expand,
+        simulations,
+        ~states.legal_action_mask,
+    )
     if rule == "PUCT":
         return mctx.muzero_policy(*arguments, dirichlet_fraction=0.0, temperature=0.0)
     return mctx.gumbel_muzero_policy(*arguments, gumbel_scale=noise)
@@ -59,7 +71,9 @@ class Board:
         self.env = env = pgx.make(name)
         self.game = jaxeis.from_pgx(env)
         shape, actions = env.observation_shape, env.num_actions
-        weights = 0.1 * jax.random.normal(KEY, (np.prod(shape), actions + 1)) * (evaluator == "linear")
+        weights = (
+            0.1 * jax.random.normal(KEY, (np.prod(shape), actions + 1)) * (evaluator == "linear")
+        )
         self.network = lambda x: (jnp.tanh((x @ weights)[0]), (x @ weights)[1:])
         if evaluator == "convolutional":
             self.network = Convolutional(shape, actions)
@@ -68,10 +82,14 @@ class Board:
         """After this many random moves (a number, or [count]), stopping short of any ending."""
         starts = jax.vmap(self.env.init)(jax.random.split(KEY, count))
         flat = jnp.zeros(self.env.num_actions)
-        return jax.jit(lambda s: jaxeis.explore.wander(KEY, self.game, s, lambda _: flat, 1.0, moves)[0])(starts)
+        return jax.jit(
+            lambda s: jaxeis.explore.wander(KEY, self.game, s, lambda _: flat, 1.0, moves)[0]
+        )(starts)
 
     def ours(self, rule, simulations):
-        return jax.jit(lambda states: SEARCHES[rule](simulations)(KEY, self.game, guide(self.network), states))
+        return jax.jit(
+            lambda states: SEARCHES[rule](simulations)(KEY, self.game, guide(self.network), states)
+        )
 
     def theirs(self, rule, simulations):
         def search(states):

@@ -28,21 +28,37 @@ def geometric(quick: bool) -> None:
 
     The noise is low, as at the paper's level the policy hardly depends on the value.
     """
-    game, states, moves = jaxeis.games.CaseStudy(std=0.3), oracles.CASE_STATES, 0.1 * np.arange(1, 6)
+    game, states, moves = (
+        jaxeis.games.CaseStudy(std=0.3),
+        oracles.CASE_STATES,
+        0.1 * np.arange(1, 6),
+    )
     optimal, low = oracles.case_study(0.8, 0.3), np.where(states > 0, -1.1, 0.1)[:, None, None]
     noise = 0.3 * ndtri((np.arange(2000) + 0.5) / 2000)
-    q = 0.8 * optimal(np.clip((moves - abs(states)[:, None])[..., None] + noise, low, low + 1)).mean(2) - moves
+    q = (
+        0.8
+        * optimal(np.clip((moves - abs(states)[:, None])[..., None] + noise, low, low + 1)).mean(2)
+        - moves
+    )
     best = softmax(np.sign(states)[:, None] * q / 0.1, 1)
     eis = EIS(SparseSampling(1, 128), Grid(128), UniformStates(256 if quick else 16384))
     rows = [
-        (oracles.case_error(Value(game, model), 0.8, 0.3), rel_entr(Policy(game, model)(states), best).sum(1).max())
+        (
+            oracles.case_error(Value(game, model), 0.8, 0.3),
+            rel_entr(Policy(game, model)(states), best).sum(1).max(),
+        )
         for model, _ in _iterates(eis, game, 30)
     ]
     figure = Figure((5, 3.4), layout="constrained")
     axis = figure.subplots()
-    for name, y, span in zip(("value, sup error", "policy, largest KL"), np.transpose(rows), (15, 3), strict=True):
+    for name, y, span in zip(
+        ("value, sup error", "policy, largest KL"), np.transpose(rows), (15, 3), strict=True
+    ):
         axis.semilogy(np.arange(1, 31), y, "o-", markersize=3, label=name)
-        report(name, f"falls by {(y[span] / y[0]) ** (1 / span):.2f} an iteration at first, to {y[-1]:.2g}")
+        report(
+            name,
+            f"falls by {(y[span] / y[0]) ** (1 / span):.2f} an iteration at first, to {y[-1]:.2g}",
+        )
     axis.set(xlabel="iteration")
     axis.legend()
     Path("build").mkdir(exist_ok=True)
@@ -78,15 +94,26 @@ def exponents(quick: bool) -> None:
             return float(abs(value(points) - game.optimal(points)).max())
 
         paper = []
-        for cells in [(4, 8, 16, 32), (3, 6, 12, 20), (2, 4, 7, 11)][dimensions - 1][: 2 if quick else 4]:
+        for cells in [(4, 8, 16, 32), (3, 6, 12, 20), (2, 4, 7, 11)][dimensions - 1][
+            : 2 if quick else 4
+        ]:
             # Appendix I: with h = 1 / cells, both K and the simulations grow as 1 / h².
-            search, explorer = SparseSampling(1, cells**2 // 2, independent=True), UniformStates(cells ** (dimensions + 2))
-            *_, (model, spent) = _iterates(EIS(search, Grid(cells, (0, 1), False), explorer), game, 3 + cells.bit_length())
+            search, explorer = (
+                SparseSampling(1, cells**2 // 2, independent=True),
+                UniformStates(cells ** (dimensions + 2)),
+            )
+            *_, (model, spent) = _iterates(
+                EIS(search, Grid(cells, (0, 1), False), explorer), game, 3 + cells.bit_length()
+            )
             paper.append((error(Value(game, model)), spent))
         history = jaxeis.solve(KEY, game, 1e-6, budget=2e6 if quick else 5e7).history
         ours = list(zip(map(error, history["value"]), history["transitions"], strict=True))[-3:]
         slopes = [-np.polyfit(*np.log(np.array(rows, float)).T, 1)[0] for rows in (paper, ours)]
-        report(f"exponent, d = {dimensions}", "the paper's instance {:.1f}; solve {:.1f}".format(*slopes) + f"; theory {dimensions + 4} and {dimensions + 2}")
+        report(
+            f"exponent, d = {dimensions}",
+            "the paper's instance {:.1f}; solve {:.1f}".format(*slopes)
+            + f"; theory {dimensions + 4} and {dimensions + 2}",
+        )
 
 
 PARTS = [geometric, exponents]

@@ -19,15 +19,39 @@ TASKS = {
     "CartPole-v1": (495, 2, 1.2e6),
     "Acrobot-v1": (-85, 2, 8e6),
 }
-_SMALL = {"num_envs": 5, "num_steps": 100, "num_epochs": 5, "num_minibatches": 5, "learning_rate": 7.5e-4}
+_SMALL = {
+    "num_envs": 5,
+    "num_steps": 100,
+    "num_epochs": 5,
+    "num_minibatches": 5,
+    "learning_rate": 7.5e-4,
+}
 _SMALL |= {"max_grad_norm": 0.5, "agent_kwargs": {"activation": "tanh"}}
 PPO = {
     "Pendulum-v1": {
-        **{"num_envs": 100, "num_steps": 100, "num_epochs": 10, "num_minibatches": 10, "gamma": 0.995},
-        **{"learning_rate": 1e-3, "max_grad_norm": 10, "ent_coef": 0.0, "normalize_observations": True},
+        **{
+            "num_envs": 100,
+            "num_steps": 100,
+            "num_epochs": 10,
+            "num_minibatches": 10,
+            "gamma": 0.995,
+        },
+        **{
+            "learning_rate": 1e-3,
+            "max_grad_norm": 10,
+            "ent_coef": 0.0,
+            "normalize_observations": True,
+        },
         "agent_kwargs": {"activation": "swish"},
     },
-    "MountainCar-v0": _SMALL | {"num_envs": 10, "num_steps": 20, "learning_rate": 2.5e-4, "gae_lambda": 0.98, "ent_coef": 0.0},
+    "MountainCar-v0": _SMALL
+    | {
+        "num_envs": 10,
+        "num_steps": 20,
+        "learning_rate": 2.5e-4,
+        "gae_lambda": 0.98,
+        "ent_coef": 0.0,
+    },
     "CartPole-v1": _SMALL,
     "Acrobot-v1": _SMALL | {"normalize_observations": True},
 }
@@ -56,7 +80,9 @@ def mean_return(env, params, act):
     def episode(key):
         def move(carry, key):
             observation, state, total, over = carry
-            *seen, reward, done, _ = FiveResults(env).step(key, state, act(observation, state, key), params)
+            *seen, reward, done, _ = FiveResults(env).step(
+                key, state, act(observation, state, key), params
+            )
             return (*seen, total + reward * ~over, over | done), None
 
         start = *env.reset(key, params), 0.0, False
@@ -68,8 +94,13 @@ def mean_return(env, params, act):
 def _ours(name, seeds):
     env, params = gymnax.make(name)
     game = jaxeis.from_gymnax(env, params)
-    runs = [once(lambda s=s: jaxeis.solve(jax.random.key(s), game, budget=TASKS[name][2])) for s in range(seeds)]
-    judge = jax.jit(lambda policy: mean_return(env, params, lambda _, x, k: game.actions[policy(x).argmax()]))
+    runs = [
+        once(lambda s=s: jaxeis.solve(jax.random.key(s), game, budget=TASKS[name][2]))
+        for s in range(seeds)
+    ]
+    judge = jax.jit(
+        lambda policy: mean_return(env, params, lambda _, x, k: game.actions[policy(x).argmax()])
+    )
     return runs[0][0], [float(judge(solution.policy)) for _, solution in runs]
 
 
@@ -86,7 +117,10 @@ def _ppo(name, seeds, limit=300_000):
     judge = jax.jit(lambda s: mean_return(env, params, lambda x, _, key: ppo.make_act(s)(x, key)))
     times, structure = [], jax.tree.structure(state)
     for seed in range(seeds):
-        state, spent = structure.unflatten(jax.tree.leaves(ppo.init_state(jax.random.key(seed)))), 0.0
+        state, spent = (
+            structure.unflatten(jax.tree.leaves(ppo.init_state(jax.random.key(seed)))),
+            0.0,
+        )
         for _ in range(limit // 10_000):
             seconds, state = once(lambda s=state: train(s))
             spent += seconds

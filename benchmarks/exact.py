@@ -61,17 +61,26 @@ def _mdpax(states: int, local: bool) -> float:
 def tables(quick: bool) -> None:
     from quantecon.markov import DiscreteDP
 
-    for local, states in [(local, n) for local in (False, True) for n in [10**3, 10**5, 10**6][: 1 if quick else 3]]:
+    for local, states in [
+        (local, n) for local in (False, True) for n in [10**3, 10**5, 10**6][: 1 if quick else 3]
+    ]:
         successors, chances, rewards = _problem(states, local)
         starts = np.arange(rewards.size + 1) * BRANCHING
-        rows = sparse.csr_matrix((chances.ravel(), successors.ravel(), starts), (rewards.size, states))
+        rows = sparse.csr_matrix(
+            (chances.ravel(), successors.ravel(), starts), (rewards.size, states)
+        )
         rows.sum_duplicates()
         game = jaxeis.TabularGame(rows, rewards, DISCOUNT)
-        peer = DiscreteDP(rewards.ravel(), rows, DISCOUNT, *np.indices(rewards.shape).reshape(2, -1))
+        peer = DiscreteDP(
+            rewards.ravel(), rows, DISCOUNT, *np.indices(rewards.shape).reshape(2, -1)
+        )
         # Its epsilon is for the policy; the value is within half of that.
         ours, *peers = race(
             lambda game=game: jaxeis.value_iteration(game, TOLERANCE),
-            *(lambda k=k, peer=peer: peer.solve("mpi", epsilon=2 * TOLERANCE, k=k).v for k in (5, 20)),
+            *(
+                lambda k=k, peer=peer: peer.solve("mpi", epsilon=2 * TOLERANCE, k=k).v
+                for k in (5, 20)
+            ),
             repeats=1 if states > 10**5 else 3,
         )
         best = min(timing.warm for timing in peers)
@@ -86,14 +95,24 @@ def tables(quick: bool) -> None:
             other = in_fresh_process(_mdpax, states, local)
             figure, best = f"{figure}; mdpax {other:.3g} s", min(best, other)
         name = f"{states:,} states, {'local' if local else 'random'}"
-        report(name, f"{figure}; {best / ours.warm:.1f}x", "2x" * (states > 1000), best >= 2 * ours.warm)
+        report(
+            name,
+            f"{figure}; {best / ours.warm:.1f}x",
+            "2x" * (states > 1000),
+            best >= 2 * ours.warm,
+        )
 
 
 def pig(quick: bool) -> None:
     game = jaxeis.games.Pig(20 if quick else 100)
     seconds, solution = once(lambda: jaxeis.value_iteration(game))
     value, expected = solution.value(game.initial_state(KEY)), 0.6155585 if quick else 0.5305927
-    report(f"Pig to {game.goal}", f"{value:.7f} in {seconds:.0f} s", str(expected), abs(value - expected) < 2e-7)
+    report(
+        f"Pig to {game.goal}",
+        f"{value:.7f} in {seconds:.0f} s",
+        str(expected),
+        abs(value - expected) < 2e-7,
+    )
 
 
 def exhaustive(quick: bool) -> None:
@@ -105,15 +124,28 @@ def exhaustive(quick: bool) -> None:
     @jax.jit
     def bare(states):
         def step(total, turn):
-            after = jax.vmap(lambda a: jax.vmap(env.step, (0, None))(states, (a + turn) % 7))(jnp.arange(7))
+            after = jax.vmap(lambda a: jax.vmap(env.step, (0, None))(states, (a + turn) % 7))(
+                jnp.arange(7)
+            )
             return total + after.rewards[..., 0] + after.terminated, None
 
-        return jax.lax.scan(step, jnp.zeros((7, len(states.terminated))), jnp.arange(calls // 7 // len(states.terminated)))[0]
+        return jax.lax.scan(
+            step,
+            jnp.zeros((7, len(states.terminated))),
+            jnp.arange(calls // 7 // len(states.terminated)),
+        )[0]
 
     wide = jax.tree.map(lambda x: x.repeat(8, 0), states)
-    ours, *floors = race(lambda: search(KEY, game, None, states), lambda: bare(states), lambda: bare(wide), repeats=3)
+    ours, *floors = race(
+        lambda: search(KEY, game, None, states), lambda: bare(states), lambda: bare(wide), repeats=3
+    )
     share = min(floor.warm for floor in floors) / ours.warm
-    report("exhaustive search, time in pgx's step", f"{share:.0%}, at {calls / ours.warm / 1e6:.1f} M/s", "80%", share >= 0.8)
+    report(
+        "exhaustive search, time in pgx's step",
+        f"{share:.0%}, at {calls / ours.warm / 1e6:.1f} M/s",
+        "80%",
+        share >= 0.8,
+    )
 
 
 PARTS = [tables, pig, exhaustive]

@@ -40,7 +40,9 @@ def race(*runs: Callable[[], Any], repeats: int = 5) -> list[Timing]:
     """First calls, then medians of warm calls taken in turn, so that drift hits all alike."""
     firsts = [once(run) for run in runs]
     warm = np.median([[once(run)[0] for run in runs] for _ in range(repeats)], 0)
-    return [Timing(first, float(t), result) for (first, result), t in zip(firsts, warm, strict=True)]
+    return [
+        Timing(first, float(t), result) for (first, result), t in zip(firsts, warm, strict=True)
+    ]
 
 
 def report(measure: str, figure: str, target: str = "", met: Any = None) -> None:
@@ -50,7 +52,9 @@ def report(measure: str, figure: str, target: str = "", met: Any = None) -> None
 
 def interval(samples: Any) -> str:
     """The mean, and the half-width of its 95% interval."""
-    width = stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples) if len(samples) > 1 else np.nan
+    width = (
+        stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples) if len(samples) > 1 else np.nan
+    )
     return f"{np.mean(samples):.3g} ± {width:.2g}"
 
 

@@ -15,9 +15,17 @@ from .harness import KEY, once, race, report, scaled
 
 def _compare(board, label, rule, roots, simulations, target):
     states = board.positions(roots)
-    built = [once(lambda f=f: f(rule, simulations).lower(states).compile()) for f in (board.ours, board.theirs)]
-    ours, theirs = race(*(lambda run=run: run(states) for _, run in built), repeats=2 if roots * simulations > 10**4 else 7)
-    memory = " against ".join(f"{run.memory_analysis().temp_size_in_bytes / 1e6:.1f}" for _, run in built)
+    built = [
+        once(lambda f=f: f(rule, simulations).lower(states).compile())
+        for f in (board.ours, board.theirs)
+    ]
+    ours, theirs = race(
+        *(lambda run=run: run(states) for _, run in built),
+        repeats=2 if roots * simulations > 10**4 else 7,
+    )
+    memory = " against ".join(
+        f"{run.memory_analysis().temp_size_in_bytes / 1e6:.1f}" for _, run in built
+    )
     ratio, rate = theirs.warm / ours.warm, roots * simulations / ours.warm / 1e3
     figure = f"{rate:.0f} k/s, {ratio:.1f}x; compiles in {built[0][0]:.1f} s against {built[1][0]:.1f}; {memory} MB"
     report(f"{label}, {rule}, {roots} x {simulations}", figure, f"{target}x", ratio >= target)
@@ -25,37 +33,77 @@ def _compare(board, label, rule, roots, simulations, target):
 
 def speed(quick: bool) -> None:
     board = Board("connect_four")
-    cases = [(8, 8, 1)] if quick else [(scaled(256), 32, 3), (scaled(256), 128, 8), (scaled(64), 512, 20), (1, 128, 1)]
+    cases = (
+        [(8, 8, 1)]
+        if quick
+        else [(scaled(256), 32, 3), (scaled(256), 128, 8), (scaled(64), 512, 20), (1, 128, 1)]
+    )
     for rule in SEARCHES:
         for case in cases:
             _compare(board, "Connect Four", rule, *case)
         states, sizes = board.positions(64), (8, 16) if quick else (64, 2048)
-        small, large = race(*(lambda run=board.ours(rule, n), s=states: run(s) for n in sizes), repeats=2)
+        small, large = race(
+            *(lambda run=board.ours(rule, n), s=states: run(s) for n in sizes), repeats=2
+        )
         growth = large.warm / sizes[1] / (small.warm / sizes[0])
-        report(f"{rule}, a simulation at {sizes[1]} against {sizes[0]}", f"{growth:.2f}x", "2x", growth <= 2)
+        report(
+            f"{rule}, a simulation at {sizes[1]} against {sizes[0]}",
+            f"{growth:.2f}x",
+            "2x",
+            growth <= 2,
+        )
 
 
 def large(quick: bool) -> None:
-    cases = [("othello", "linear", 200, 4), ("go_9x9", "linear", 200, 4), ("connect_four", "convolutional", 128, 2)]
+    cases = [
+        ("othello", "linear", 200, 4),
+        ("go_9x9", "linear", 200, 4),
+        ("connect_four", "convolutional", 128, 2),
+    ]
     for name, evaluator, simulations, target in cases[2 * quick :]:
         for rule in SEARCHES:
-            _compare(Board(name, evaluator), f"{name}, {evaluator}", rule, scaled(64), 4 if quick else simulations, target)
+            _compare(
+                Board(name, evaluator),
+                f"{name}, {evaluator}",
+                rule,
+                scaled(64),
+                4 if quick else simulations,
+                target,
+            )
 
 
 def strength(quick: bool) -> None:
     """The share of optimal moves, with no knowledge at the leaves."""
-    for name, moves, depth in [("tic_tac_toe", np.arange(512) % 7, 0), ("connect_four", np.full(8192, 36), 6)][: 2 - quick]:
+    for name, moves, depth in [
+        ("tic_tac_toe", np.arange(512) % 7, 0),
+        ("connect_four", np.full(8192, 36), 6),
+    ][: 2 - quick]:
         board = Board(name, "none")
         states = board.positions(len(moves), moves)
         if depth:  # six empty squares, so the search is exhaustive
             states = _endgames(board, 36)
             q = jaxeis.SparseSampling(depth)(KEY, board.game, None, states)
         else:
-            q = jaxeis.SparseSampling(1)(KEY, board.game, jaxeis.value_iteration(board.game).value, states)
-        for rule, simulations in [(rule, n) for rule in SEARCHES for n in ([8] if quick else [16, 64])]:
-            actions = board.ours(rule, simulations)(states).action, board.theirs(rule, simulations)(states)[0]
-            ours, theirs = (float((jnp.take_along_axis(q.q, a[:, None], 1)[:, 0] == q.value).mean()) for a in actions)
-            report(f"optimal moves, {name}, {rule}, {simulations}", f"{ours:.1%} against {theirs:.1%}", "as many", ours >= theirs)
+            q = jaxeis.SparseSampling(1)(
+                KEY, board.game, jaxeis.value_iteration(board.game).value, states
+            )
+        for rule, simulations in [
+            (rule, n) for rule in SEARCHES for n in ([8] if quick else [16, 64])
+        ]:
+            actions = (
+                board.ours(rule, simulations)(states).action,
+                board.theirs(rule, simulations)(states)[0],
+            )
+            ours, theirs = (
+                float((jnp.take_along_axis(q.q, a[:, None], 1)[:, 0] == q.value).mean())
+                for a in actions
+            )
+            report(
+                f"optimal moves, {name}, {rule}, {simulations}",
+                f"{ours:.1%} against {theirs:.1%}",
+                "as many",
+                ours >= theirs,
+            )
 
 
 def _endgames(board, moves):
@@ -83,22 +131,36 @@ def stochastic(quick: bool) -> None:
     def decide(_params, _key, action, state):
         reward, sign = game.step(state, action, 0.0)[1], jnp.sign(state)
         output = mctx.DecisionRecurrentFnOutput(
-            chance_logits=jnp.zeros((len(state), bins)), afterstate_value=sign * (reward + 0.8 * leaf(game.step(state, action, 0.0)[0]))
+            chance_logits=jnp.zeros((len(state), bins)),
+            afterstate_value=sign * (reward + 0.8 * leaf(game.step(state, action, 0.0)[0])),
         )
         return output, (state, action)
 
     def chance(_params, _key, outcome, embedding):
         after, reward = game.step(*embedding, noises[outcome])
         sign, flat = jnp.sign(embedding[0]), jnp.zeros((len(after), 5))
-        output = mctx.ChanceRecurrentFnOutput(action_logits=flat, value=-sign * leaf(after), reward=sign * reward, discount=-0.8 * sign**2)
+        output = mctx.ChanceRecurrentFnOutput(
+            action_logits=flat,
+            value=-sign * leaf(after),
+            reward=sign * reward,
+            discount=-0.8 * sign**2,
+        )
         return output, after
 
     @jax.jit
     def theirs(states):
-        root = mctx.RootFnOutput(prior_logits=jnp.zeros((len(states), 5)), value=jnp.sign(states) * leaf(states), embedding=states)
-        found = mctx.stochastic_muzero_policy(None, KEY, root, decide, chance, 8 if quick else 256, dirichlet_fraction=0.0)
+        root = mctx.RootFnOutput(
+            prior_logits=jnp.zeros((len(states), 5)),
+            value=jnp.sign(states) * leaf(states),
+            embedding=states,
+        )
+        found = mctx.stochastic_muzero_policy(
+            None, KEY, root, decide, chance, 8 if quick else 256, dirichlet_fraction=0.0
+        )
         summary = found.search_tree.summary()
-        best = jnp.take_along_axis(summary.qvalues, summary.visit_counts.argmax(1)[:, None], 1)[:, 0]
+        best = jnp.take_along_axis(summary.qvalues, summary.visit_counts.argmax(1)[:, None], 1)[
+            :, 0
+        ]
         return jnp.sign(states) * jnp.stack([summary.value, best])
 
     def error(values):
@@ -106,11 +168,18 @@ def stochastic(quick: bool) -> None:
 
     (peer,) = race(lambda: theirs(states), repeats=2)
     for rule, search in SEARCHES.items():
-        (pilot,) = race(lambda search=search: search(8 if quick else 512)(KEY, game, leaf, states), repeats=2)
+        (pilot,) = race(
+            lambda search=search: search(8 if quick else 512)(KEY, game, leaf, states), repeats=2
+        )
         simulations = 8 if quick else int(0.7 * 512 * peer.warm / pilot.warm)
         (ours,) = race(lambda s=search(simulations): s(KEY, game, leaf, states).value, repeats=2)
         figure = f"{error(ours.result):.3f} in {ours.warm:.2f} s, against {error(peer.result):.3f} in {peer.warm:.2f} s"
-        report(f"case study RMSE, {rule}", figure, "half", error(ours.result) <= error(peer.result) / 2 and ours.warm <= peer.warm)
+        report(
+            f"case study RMSE, {rule}",
+            figure,
+            "half",
+            error(ours.result) <= error(peer.result) / 2 and ours.warm <= peer.warm,
+        )
 
 
 PARTS = [speed, large, strength, stochastic]

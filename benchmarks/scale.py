@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxeis
 from jaxeis import EIS, Grid, SparseSampling, UniformStates
 from jaxeis.games import CaseStudy
 
@@ -25,7 +24,12 @@ def _search(depth, roots):
 def memory(quick: bool) -> None:
     for depth, roots in [(1, 10)] if quick else [(3, 1000), (1, 10**6)]:
         seconds, peak = in_fresh_process(_search, depth, roots)
-        report(f"depth {depth}, width 30, {roots:,} roots", f"{peak:.2f} GB, {seconds:.1f} s", "1.5 GB", peak <= 1.5)
+        report(
+            f"depth {depth}, width 30, {roots:,} roots",
+            f"{peak:.2f} GB, {seconds:.1f} s",
+            "1.5 GB",
+            peak <= 1.5,
+        )
 
 
 def growth(quick: bool) -> None:
@@ -33,14 +37,21 @@ def growth(quick: bool) -> None:
         eis = EIS(SparseSampling(1, width), Grid(cells), UniformStates(queries))
         state = eis.init(KEY, CaseStudy())
         compiled = EIS.step.lower(eis, KEY, CaseStudy(), state).compile()
-        return lambda: compiled(eis, KEY, CaseStudy(), state), compiled.memory_analysis().temp_size_in_bytes
+        return lambda: compiled(
+            eis, KEY, CaseStudy(), state
+        ), compiled.memory_analysis().temp_size_in_bytes
 
     usual = step()
     for name, size in {"queries": 20480, "width": 320, "cells": 320}.items():
         larger = step(**{name: size})
         small, large = race(usual[0], larger[0], repeats=15)
         ratios = large.warm / small.warm, larger[1] / usual[1]
-        report(f"ten times the {name}", "{:.1f}x the time, {:.1f}x the memory".format(*ratios), "12x, 10x", ratios[0] <= 12 and ratios[1] <= 10)
+        report(
+            f"ten times the {name}",
+            "{:.1f}x the time, {:.1f}x the memory".format(*ratios),
+            "12x, 10x",
+            ratios[0] <= 12 and ratios[1] <= 10,
+        )
         if quick:
             return
     eis, game = EIS(), CaseStudy()
@@ -53,7 +64,12 @@ def growth(quick: bool) -> None:
             seconds += spent
         marks.append((seconds, 1e3 * (_peak() - start)))
     ratio = marks[1][0] / marks[0][0]
-    report("1,000 steps against 100", f"{ratio:.1f}x the time; the peak grows {marks[1][1]:.0f} MB", "12x", ratio <= 12)
+    report(
+        "1,000 steps against 100",
+        f"{ratio:.1f}x the time; the peak grows {marks[1][1]:.0f} MB",
+        "12x",
+        ratio <= 12,
+    )
 
 
 PARTS = [memory, growth]

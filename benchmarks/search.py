@@ -33,9 +33,16 @@ def rates(quick: bool) -> None:
         count = len(timing.result)
         rate[name] = count * 150 * 151 / timing.warm
         error[name] = np.sqrt(np.mean((timing.result - case_study()(states[:count])) ** 2))
-        report(name, f"{rate[name] / 1e6:.0f} M/s, RMSE {error[name]:.4f}, first call {timing.first:.1f} s")
+        report(
+            name,
+            f"{rate[name] / 1e6:.0f} M/s, RMSE {error[name]:.4f}, first call {timing.first:.1f} s",
+        )
     best = max(list(runs)[:3], key=rate.get)
-    for ours, peer, target in ("jaxeis", best, 25), ("jaxeis", "Numba, shared strata", 1), ("jaxeis, independent", best, 2):
+    for ours, peer, target in (
+        ("jaxeis", best, 25),
+        ("jaxeis", "Numba, shared strata", 1),
+        ("jaxeis, independent", best, 2),
+    ):
         ratio = rate[ours] / rate[peer]
         report(f"{ours} against {peer}", f"{ratio:.2f}x", f"{target}x", ratio >= target)
     ratio = error[best] / error["jaxeis"]

@@ -38,9 +38,13 @@ def _nested(game, value, depth, width):
             return reward + 0.9 * (search(later, after, depth - 1) if depth > 1 else value(after))
 
         keys = jax.random.split(key, (game.num_actions, width))
-        return jax.vmap(jax.vmap(child, (0, None)))(keys, jnp.arange(game.num_actions)).mean(1).max()
+        return (
+            jax.vmap(jax.vmap(child, (0, None)))(keys, jnp.arange(game.num_actions)).mean(1).max()
+        )
 
-    return jax.jit(lambda s: jax.vmap(search, (0, 0, None))(jax.random.split(KEY, len(s["time"])), s, depth))
+    return jax.jit(
+        lambda s: jax.vmap(search, (0, 0, None))(jax.random.split(KEY, len(s["time"])), s, depth)
+    )
 
 
 def _cheap(state):
@@ -56,14 +60,30 @@ def inputs(quick: bool) -> None:
         "100,000 roots": (Walk(), _cheap, 1, 100_000),
         "a key for noise": (Walk(keyed=True), _cheap, 2, 256),
         "16-dimensional noise": (Walk(size=16), _cheap, 2, 64),
-        "network leaves": (Walk(size=4), lambda s: jnp.tanh(jnp.tanh(s["x"] @ first) @ second).sum(), 2, 64),
+        "network leaves": (
+            Walk(size=4),
+            lambda s: jnp.tanh(jnp.tanh(s["x"] @ first) @ second).sum(),
+            2,
+            64,
+        ),
     }
     for name, (game, value, depth, roots) in list(cases.items())[2 * quick : 3 if quick else None]:
-        states, search = jaxeis.rules.sample(KEY, game, scaled(roots) if roots > 1 else 1), jaxeis.SparseSampling(depth, 16)
-        jitted, peer = jax.jit(lambda s, f=search, g=game, v=value: f(KEY, g, v, s).value), _nested(game, value, depth, 16)
-        ours, theirs = race(lambda f=jitted, s=states: f(s), lambda f=peer, s=states: f(s), repeats=3)
+        states, search = (
+            jaxeis.rules.sample(KEY, game, scaled(roots) if roots > 1 else 1),
+            jaxeis.SparseSampling(depth, 16),
+        )
+        jitted, peer = (
+            jax.jit(lambda s, f=search, g=game, v=value: f(KEY, g, v, s).value),
+            _nested(game, value, depth, 16),
+        )
+        ours, theirs = race(
+            lambda f=jitted, s=states: f(s), lambda f=peer, s=states: f(s), repeats=3
+        )
         rate = search.cost(game, len(states["time"])).transitions / ours.warm / 1e6
-        report(name, f"{rate:.0f} M/s, {theirs.warm / ours.warm:.1f}x; first call {ours.first:.1f} s against {theirs.first:.1f}")
+        report(
+            name,
+            f"{rate:.0f} M/s, {theirs.warm / ours.warm:.1f}x; first call {ours.first:.1f} s against {theirs.first:.1f}",
+        )
 
 
 def interfaces(quick: bool) -> None:
@@ -79,9 +99,14 @@ def interfaces(quick: bool) -> None:
             "eager with a plain function": lambda f=search: f(KEY, game, jnp.square, states),
         }
         timings = zip(runs, race(*runs.values(), repeats=21), strict=True)
-        report(f"{type(search).__name__}, 64 roots", "; ".join(f"{name} {t.warm * 1e3:.2f} ms" for name, t in timings))
+        report(
+            f"{type(search).__name__}, 64 roots",
+            "; ".join(f"{name} {t.warm * 1e3:.2f} ms" for name, t in timings),
+        )
     code = "import time, jax; t = time.time(); import jaxeis; print(time.time() - t)"
-    report("import, after jax", f"{float(subprocess.check_output([sys.executable, '-c', code])):.2f} s")
+    report(
+        "import, after jax", f"{float(subprocess.check_output([sys.executable, '-c', code])):.2f} s"
+    )
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "jaxeis", "--output", f"{folder}/picture.png"]
         report("python -m jaxeis", f"{once(lambda: subprocess.check_output(command))[0]:.0f} s")

@@ -27,12 +27,21 @@ def _simulated(key, game, states, actions):
 
 
 def _every_pair(key, game, each):
-    return _simulated(key, game, *np.indices((game.num_states, game.num_actions, each), np.int32)[:2].reshape(2, -1))
+    return _simulated(
+        key,
+        game,
+        *np.indices((game.num_states, game.num_actions, each), np.int32)[:2].reshape(2, -1),
+    )
 
 
 def _random(key, game, count):
     first, second, third = jax.random.split(key, 3)
-    return _simulated(first, game, rules.sample(second, game, count), jax.random.randint(third, (count,), 0, game.num_actions))
+    return _simulated(
+        first,
+        game,
+        rules.sample(second, game, count),
+        jax.random.randint(third, (count,), 0, game.num_actions),
+    )
 
 
 def four_rooms(quick: bool) -> None:
@@ -40,18 +49,27 @@ def four_rooms(quick: bool) -> None:
 
     def share(game, solution):
         policy = np.asarray(solution.policy(states))
-        best, got = (jaxeis.value_iteration(game, policy=x).value(states).mean() for x in (None, policy))
+        best, got = (
+            jaxeis.value_iteration(game, policy=x).value(states).mean() for x in (None, policy)
+        )
         return float(got / best)
 
     def frozen(model):
         tables = np.asarray(model.probabilities(), float)[..., :104]
-        return jaxeis.value_iteration(jaxeis.TabularGame(tables / tables.sum(2, keepdims=True), moved.rewards, 0.95), 1e-3)
+        return jaxeis.value_iteration(
+            jaxeis.TabularGame(tables / tables.sum(2, keepdims=True), moved.rewards, 0.95), 1e-3
+        )
 
     data = [_every_pair(key, game, 50) for key in _seeds(quick)]
-    for rank, loss in [(None, "itervaml")] + [(k, x) for k in ([2] if quick else [2, 10, 104]) for x in ("itervaml", "likelihood")]:
-        model = rank and LowRankModel(rank, steps=20 if loss == "itervaml" else 5)
+    for rank, loss in [(None, "itervaml")] + [
+        (k, x) for k in ([2] if quick else [2, 10, 104]) for x in ("itervaml", "likelihood")
+    ]:
+        model = rank and LowRankModel(rank, steps=60 if rank < 104 and loss == "itervaml" else 10)
         loop = IterVAML(model, loss=loss, holdout=0)
-        solutions = [loop.run(key, game, 3 if quick else 50, d) for key, d in zip(_seeds(quick), data, strict=True)]
+        solutions = [
+            loop.run(key, game, 3 if quick else 50, d)
+            for key, d in zip(_seeds(quick), data, strict=True)
+        ]
         figure = f"{interval([share(game, s) for s in solutions])} of the optimal return"
         if rank:
             figure += f"; frozen, with the goal moved, {interval([share(moved, frozen(s.model)) for s in solutions])}"
@@ -60,18 +78,34 @@ def four_rooms(quick: bool) -> None:
 
 def garnet(quick: bool) -> None:
     uniform, states = np.full((50, 1), 1.0), np.arange(50)
-    cases = [(None, "itervaml"), (None, "likelihood")] + [(m, x) for m in (2, 4, 16)[: 1 if quick else 3] for x in ("itervaml", "uncorrected")]
+    cases = [(None, "itervaml"), (None, "likelihood")] + [
+        (m, x) for m in (2, 4, 16)[: 1 if quick else 3] for x in ("itervaml", "uncorrected")
+    ]
     problems = []
     for seed, key in enumerate(_seeds(quick)):
         game = games.garnet(seed, actions=1)
         data = _every_pair(key, game, 50)
         logged = jaxeis.LoggedGame(data.state, 1, 0.9)  # one shape for every seed
-        problems.append((key, logged, data, jaxeis.value_iteration(game, policy=uniform).value(states)))
+        problems.append(
+            (key, logged, data, jaxeis.value_iteration(game, policy=uniform).value(states))
+        )
     for m, loss in cases:
-        options = {"samples": m, "batch_size": 512, "steps": 30, "learning_rate": 0.1, "states": 50}
+        options = {
+            "samples": m,
+            "batch_size": 512,
+            "steps": 30,
+            "learning_rate": 0.03,
+            "states": 50,
+        }
         loop = IterVAML(LowRankModel(5, **options), loss=loss, policy=_only_action, holdout=0)
-        errors = [(loop.run(k, g, 2 if quick else 50, d).value(states) - v) / v.std() for k, g, d, v in problems]
-        report(f"Garnet, {loss}, {f'm = {m}' if m else 'exact'}", f"RMSE over the std of V {interval([np.sqrt((e**2).mean()) for e in errors])}")
+        errors = [
+            (loop.run(k, g, 2 if quick else 50, d).value(states) - v) / v.std()
+            for k, g, d, v in problems
+        ]
+        report(
+            f"Garnet, {loss}, {f'm = {m}' if m else 'exact'}",
+            f"RMSE over the std of V {interval([np.sqrt((e**2).mean()) for e in errors])}",
+        )
 
 
 def _only_action(state):
@@ -114,28 +148,60 @@ class Distracted(jaxeis.Game):
 
     def sample_state(self, key):
         first, second = jax.random.split(key)
-        return self.game.sample_state(first), jax.random.uniform(second, (len(self.mixing),), minval=-1, maxval=1)
+        return self.game.sample_state(first), jax.random.uniform(
+            second, (len(self.mixing),), minval=-1, maxval=1
+        )
 
 
 def distractors(quick: bool) -> None:
-    small, regressor = NeuralGaussian((16,), steps=50, warmup=500), jaxeis.Neural(hidden=(32, 32), steps=100, learning_rate=0.01)
-    loops = {name: IterVAML(small, regressor, name) for name in ("itervaml", "likelihood")} | {"fitted Q": IterVAML(None, regressor)}
+    small, regressor = (
+        NeuralGaussian((16,), steps=50, warmup=500),
+        jaxeis.Neural(hidden=(32, 32), steps=100, learning_rate=0.01),
+    )
+    loops = {name: IterVAML(small, regressor, name) for name in ("itervaml", "likelihood")} | {
+        "fitted Q": IterVAML(None, regressor)
+    }
     best = jaxeis.solve(KEY, Cart(), 0.05, budget=1e6 if quick else 1e7)
-    for base, size in [(g, n) for g in (Cart(), games.CaseStudy())[: 2 - quick] for n in ([2] if quick else [0, 20, 50])]:
-        game = Distracted(base, 2 * np.random.default_rng(0).normal(size=(size, size)) / max(size, 1) ** 0.5)
+    for base, size in [
+        (g, n)
+        for g in (Cart(), games.CaseStudy())[: 2 - quick]
+        for n in ([2] if quick else [0, 20, 50])
+    ]:
+        game = Distracted(
+            base, 2 * np.random.default_rng(0).normal(size=(size, size)) / max(size, 1) ** 0.5
+        )
         states = rules.sample(KEY, game, 512)
 
         def loss(solution, game=game, states=states):
             if isinstance(game.game, Cart):
-                return float(best.value(states[0]).mean() - jaxeis.play(KEY, game, solution, starts=states, steps=60).mean)
-            return float(np.sqrt(np.mean((solution.value(states) - oracles.case_study()(states[0])) ** 2)))
+                return float(
+                    best.value(states[0]).mean()
+                    - jaxeis.play(KEY, game, solution, starts=states, steps=60).mean
+                )
+            return float(
+                np.sqrt(np.mean((solution.value(states) - oracles.case_study()(states[0])) ** 2))
+            )
 
         data = [_random(key, game, 4096) for key in _seeds(quick)]
-        losses = {name: [loss(x.run(k, game, 2 if quick else 20, d)) for k, d in zip(_seeds(quick), data, strict=True)] for name, x in loops.items()}
-        ratio, target = np.mean(losses["itervaml"]) / np.mean(losses["likelihood"]), 0.5 if size else 1
+        losses = {
+            name: [
+                loss(x.run(k, game, 2 if quick else 20, d))
+                for k, d in zip(_seeds(quick), data, strict=True)
+            ]
+            for name, x in loops.items()
+        }
+        ratio, target = (
+            np.mean(losses["itervaml"]) / np.mean(losses["likelihood"]),
+            0.5 if size else 1,
+        )
         figure = "; ".join(f"{name} {interval(x)}" for name, x in losses.items())
         figure += f"; paired gain {interval(np.subtract(losses['likelihood'], losses['itervaml']))}; ratio {ratio:.2f}"
-        report(f"{'Cart, lost return' if isinstance(base, Cart) else 'case study, value RMSE'}, {size} distractors", figure, str(target), ratio <= target)
+        report(
+            f"{'Cart, lost return' if isinstance(base, Cart) else 'case study, value RMSE'}, {size} distractors",
+            figure,
+            str(target),
+            ratio <= target,
+        )
 
 
 def pendulum(quick: bool) -> None:
@@ -157,25 +223,59 @@ def pendulum(quick: bool) -> None:
 
         def move(states, actions):
             data = _simulated(key, game, states, actions)
-            return data.next_state, data._replace(state=jax.vmap(game.features)(states), next_state=jax.vmap(game.features)(data.next_state))
+            return data.next_state, data._replace(
+                state=jax.vmap(game.features)(states),
+                next_state=jax.vmap(game.features)(data.next_state),
+            )
 
         actions = jax.random.randint(key, (40, 100), 0, 3).repeat(5, 0)
         return jax.lax.scan(move, rules.sample(key, game, 100, initial=True), actions)[1]
 
-    judge = jax.jit(lambda policy: mean_return(env, params, lambda x, _, k: game.actions[policy(x).argmax()]))
+    judge = jax.jit(
+        lambda policy: mean_return(env, params, lambda x, _, k: game.actions[policy(x).argmax()])
+    )
     model, grid = NeuralGaussian((32, 32), steps=20), jaxeis.Grid((12, 12, 20))
-    for name, loop in {"itervaml": IterVAML(model, grid), "likelihood": IterVAML(model, grid, "likelihood"), "fitted Q": IterVAML(None, grid)}.items():
-        returns = [float(judge(loop.run(key, Logged(), 2 if quick else 40, log(key)).policy)) for key in _seeds(quick)[:5]]
-        report(f"offline Pendulum, {name}", interval(returns), "-200" * (name == "itervaml"), np.mean(returns) >= -200)
+    for name, loop in {
+        "itervaml": IterVAML(model, grid),
+        "likelihood": IterVAML(model, grid, "likelihood"),
+        "fitted Q": IterVAML(None, grid),
+    }.items():
+        returns = [
+            float(judge(loop.run(key, Logged(), 2 if quick else 40, log(key)).policy))
+            for key in _seeds(quick)[:5]
+        ]
+        report(
+            f"offline Pendulum, {name}",
+            interval(returns),
+            "-200" * (name == "itervaml"),
+            np.mean(returns) >= -200,
+        )
 
 
 def frugality(quick: bool) -> None:
     game = games.CaseStudy()
     needed = np.mean([jaxeis.solve(key, game, 0.05).transitions for key in _seeds(quick)])
-    count, model = 512 if quick else int(needed / 10) // 1000 * 1000, NeuralGaussian((16,), steps=50, batch_size=256)
-    for name, loop in {"itervaml": IterVAML(model, jaxeis.Grid()), "likelihood": IterVAML(model, jaxeis.Grid(), "likelihood"), "fitted Q": IterVAML(None, jaxeis.Grid())}.items():
-        errors = [oracles.case_error(loop.run(key, game, 2 if quick else 25, _random(key, game, count)).value) for key in _seeds(quick)]
-        report(f"case study from {count:,} transitions (solve: {needed:,.0f}), {name}", f"sup error {interval(errors)}", "0.05" * (name == "itervaml"), np.mean(errors) <= 0.05)
+    count, model = (
+        512 if quick else int(needed / 10) // 1000 * 1000,
+        NeuralGaussian((16,), steps=50, batch_size=256),
+    )
+    for name, loop in {
+        "itervaml": IterVAML(model, jaxeis.Grid()),
+        "likelihood": IterVAML(model, jaxeis.Grid(), "likelihood"),
+        "fitted Q": IterVAML(None, jaxeis.Grid()),
+    }.items():
+        errors = [
+            oracles.case_error(
+                loop.run(key, game, 2 if quick else 25, _random(key, game, count)).value
+            )
+            for key in _seeds(quick)
+        ]
+        report(
+            f"case study from {count:,} transitions (solve: {needed:,.0f}), {name}",
+            f"sup error {interval(errors)}",
+            "0.05" * (name == "itervaml"),
+            np.mean(errors) <= 0.05,
+        )
 
 
 def iteration(quick: bool) -> None:
@@ -193,22 +293,46 @@ def iteration(quick: bool) -> None:
         observed, noise = value(data.next_state), jax.random.normal(KEY, (len(data.action), 8, 2))
 
         def loss(model, rows):
-            return jaxeis.vaml.itervaml_loss(samples(model, data.state[rows], data.action[rows], noise[rows, :4]), observed[rows])
+            return jaxeis.vaml.itervaml_loss(
+                samples(model, data.state[rows], data.action[rows], noise[rows, :4]), observed[rows]
+            )
 
         model = by_hand(loss, model, len(observed), 100)
-        later = jnp.stack([samples(model, data.state, 0 * data.action + a, noise).mean(1) for a in range(3)], 1)
+        later = jnp.stack(
+            [samples(model, data.state, 0 * data.action + a, noise).mean(1) for a in range(3)], 1
+        )
         targets = apply(model[2], data.state) + 0.9 * later
-        return model, by_hand(lambda q, rows: ((apply(q, data.state[rows]) - targets[rows]) ** 2).mean(), q, len(observed), 100)
+        return model, by_hand(
+            lambda q, rows: ((apply(q, data.state[rows]) - targets[rows]) ** 2).mean(),
+            q,
+            len(observed),
+            100,
+        )
 
     loop, times = IterVAML(), []
-    weights = (perceptron((5, 64, 64, 2)), jnp.zeros(2), perceptron((2, 64, 64, 3))), perceptron((2, 64, 64, 3))
+    weights = (
+        (perceptron((5, 64, 64, 2)), jnp.zeros(2), perceptron((2, 64, 64, 3))),
+        perceptron((2, 64, 64, 3)),
+    )
     for count in (256,) if quick else (10_000, 100_000):
         data = _random(KEY, Cart(), count)
         state = loop.init(KEY, Cart(), data)
-        ours, theirs = race(lambda s=state: loop.step(KEY, Cart(), s), lambda d=data: plain(*weights, d), repeats=3)
+        ours, theirs = race(
+            lambda s=state: loop.step(KEY, Cart(), s), lambda d=data: plain(*weights, d), repeats=3
+        )
         times.append(ours.warm)
-        report(f"an iteration on {count:,} transitions", f"{ours.warm:.2f} s, {ours.warm / theirs.warm:.2f}x a plain loop", "1.2x", ours.warm <= 1.2 * theirs.warm)
-    report("ten times the data", f"{times[-1] / times[0]:.1f}x the time", "10x", times[-1] <= 10 * times[0])
+        report(
+            f"an iteration on {count:,} transitions",
+            f"{ours.warm:.2f} s, {ours.warm / theirs.warm:.2f}x a plain loop",
+            "1.2x",
+            ours.warm <= 1.2 * theirs.warm,
+        )
+    report(
+        "ten times the data",
+        f"{times[-1] / times[0]:.1f}x the time",
+        "10x",
+        times[-1] <= 10 * times[0],
+    )
 
 
 PARTS = [four_rooms, garnet, distractors, pendulum, frugality, iteration]

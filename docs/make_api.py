@@ -19,7 +19,11 @@ def _signature(thing) -> str:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             name = "*" * (1 + (parameter.kind is parameter.VAR_KEYWORD)) + name
         if default is not parameter.empty:
-            shown = f"{type(default).__name__}(...)" if dataclasses.is_dataclass(default) else repr(default)
+            shown = (
+                f"{type(default).__name__}(...)"
+                if dataclasses.is_dataclass(default)
+                else repr(default)
+            )
             name = f"{name}={shown}"
         if name != "self":
             parts.append(name)

@@ -23,12 +23,16 @@ from .search import SparseSampling
 from .seeds import nth_key
 from .solve import solve
 
-PAPER = EIS(SparseSampling(2, 30, independent=True), Grid(24, interpolate=False), UniformStates(4096))
+PAPER = EIS(
+    SparseSampling(2, 30, independent=True), Grid(24, interpolate=False), UniformStates(4096)
+)
 PAPER_ITERATIONS = 15
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m jaxeis", description="Solve a game and draw the result.")
+    parser = argparse.ArgumentParser(
+        "python -m jaxeis", description="Solve a game and draw the result."
+    )
     add = parser.add_argument
     add("game", nargs="?", default="case-study", help=f"{', '.join(BUNDLED)}, or module:Class")
     add("--tolerance", type=float, default=0.01, help="the value's sup-norm error (default 0.01)")
@@ -43,7 +47,9 @@ def _game(name: str) -> Game:
     if name in BUNDLED:
         return BUNDLED[name]()  # type: ignore[operator]
     if ":" not in name:
-        raise ValueError(f"Unknown game {name!r}; choose {', '.join(BUNDLED)}, or give module:Class.")
+        raise ValueError(
+            f"Unknown game {name!r}; choose {', '.join(BUNDLED)}, or give module:Class."
+        )
     found = pkgutil.resolve_name(name)
     game = found() if callable(found) else found
     if not isinstance(game, Game):

@@ -124,7 +124,9 @@ def boltzmann(scores: Array, legal: Array, temperature: Any) -> Array:
     """softmax(scores / temperature) over the legal actions [A]; greedy at temperature 0."""
     scores = jnp.where(legal, scores, -WORST)
     gap = jnp.where(legal, scores - jax.lax.stop_gradient(scores.max()), 0)
-    soft = jax.nn.softmax(jnp.where(legal, gap / jnp.where(temperature > 0, temperature, 1), -WORST))
+    soft = jax.nn.softmax(
+        jnp.where(legal, gap / jnp.where(temperature > 0, temperature, 1), -WORST)
+    )
     greedy = (jnp.arange(len(scores)) == scores.argmax()).astype(soft.dtype)
     return jnp.where((temperature > 0) | jnp.isnan(soft), soft, greedy)
 

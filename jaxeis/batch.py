@@ -106,12 +106,20 @@ def map_blocks(
         if rounds == 1:
             return function(positions, items, *shared)
         blocks = reshape((positions, items), 1, (rounds, block))
-        return reshape(jax.lax.map(lambda pair: function(*pair, *shared), blocks), 2, (rounds * block,))
+        return reshape(
+            jax.lax.map(lambda pair: function(*pair, *shared), blocks), 2, (rounds * block,)
+        )
 
     run = in_turn
     if mesh:
         mesh, spec = _automatic(mesh), PartitionSpec(mesh.axis_names)
-        run = jax.shard_map(in_turn, mesh=mesh, in_specs=(spec, spec, PartitionSpec()), out_specs=spec, check_vma=False)
+        run = jax.shard_map(
+            in_turn,
+            mesh=mesh,
+            in_specs=(spec, spec, PartitionSpec()),
+            out_specs=spec,
+            check_vma=False,
+        )
     items = jax.tree.map(pad, items) if padded > total else items
     results = run(jnp.arange(padded, dtype=jnp.int32), items, shared)
     return reshape(take(results, slice(total)), 1, batch)

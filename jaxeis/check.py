@@ -36,7 +36,12 @@ def check_game(game: Game, key: Array | None = None) -> None:
             (seen["chances"] < 0).any(1) | ~(abs(seen["chances"].sum(1) - 1) < 1e-4),
             *("noise", "chances", "Choice needs probabilities that sum to 1"),
         ),
-        (~np.isfinite(seen["reward"]), "step", "reward", "rewards must be finite; forbid a move with legal"),
+        (
+            ~np.isfinite(seen["reward"]),
+            "step",
+            "reward",
+            "rewards must be finite; forbid a move with legal",
+        ),
     ):
         for row in np.flatnonzero(faulty & seen["live"])[:1]:
             action = f", action {seen['action'][row]}" if method in ("step", "noise") else ""

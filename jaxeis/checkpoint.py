@@ -18,7 +18,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import data, eis, exact, functions, gaussian, lattice, models, neighbors, neural, regress, train, vaml
+from . import (
+    data,
+    eis,
+    exact,
+    functions,
+    gaussian,
+    lattice,
+    models,
+    neighbors,
+    neural,
+    regress,
+    train,
+    vaml,
+)
 from .core import Game, Solution
 from .struct import Struct
 
@@ -56,7 +69,9 @@ def _is_ours(value: Any) -> bool:
 def _signature(value: Any) -> list[Any]:
     """What must match for the caller's object to take saved arrays: a type, and plain settings."""
     static = value._layout[1] if isinstance(value, Struct) else ()
-    paths = [jax.tree_util.keystr(path) for path, x in jax.tree.leaves_with_path(value) if _is_array(x)]
+    paths = [
+        jax.tree_util.keystr(path) for path, x in jax.tree.leaves_with_path(value) if _is_array(x)
+    ]
     return [type(value).__qualname__, [[name, repr(x)] for name, x in static if _plain(x)], paths]
 
 
@@ -80,7 +95,9 @@ def _encode(value: Any, arrays: list[np.ndarray], seen: dict[int, Any]) -> Any:
 
     if _is_array(value):
         if id(value) not in seen:
-            kind = str(jax.random.key_impl(value)) if _is_key(value) else isinstance(value, jax.Array)
+            kind = (
+                str(jax.random.key_impl(value)) if _is_key(value) else isinstance(value, jax.Array)
+            )
             seen[id(value)] = {"array": len(arrays), "device": kind}
             arrays.append(_on_host(value))
         return seen[id(value)]
@@ -123,7 +140,9 @@ def _decode(node: Any, arrays: list[np.ndarray], parts: Any) -> Any:
         if isinstance(device, str):
             return jax.random.wrap_key_data(array, impl=device)
         if device and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-            raise CheckpointError("It was saved with 64-bit arrays; enable jax_enable_x64 to load it.")
+            raise CheckpointError(
+                "It was saved with 64-bit arrays; enable jax_enable_x64 to load it."
+            )
         return jnp.asarray(array) if device else array[()]
     for kind in tuple, list:
         if kind.__name__ in node:
@@ -210,7 +229,9 @@ def load(path: str | os.PathLike[str], *parts: Any) -> Any:
     try:
         index = json.loads((path / INDEX).read_text("utf-8"))
         if index["format"] > FORMAT:
-            raise CheckpointError(f"Its format is {index['format']}, newer than {FORMAT}; upgrade jaxeis.")
+            raise CheckpointError(
+                f"Its format is {index['format']}, newer than {FORMAT}; upgrade jaxeis."
+            )
         if _checksum(path, index) != index["sha256"]:
             raise CheckpointError("It is damaged: its contents do not match their checksum.")
         stored = _checkpointer().restore(path / "arrays")
@@ -222,7 +243,9 @@ def load(path: str | os.PathLike[str], *parts: Any) -> Any:
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {path}. {error}") from None
     except Exception as error:  # Orbax and TensorStore raise many kinds
-        raise CheckpointError(f"Cannot load {path}. It is damaged, or not from jaxeis: {error}") from error
+        raise CheckpointError(
+            f"Cannot load {path}. It is damaged, or not from jaxeis: {error}"
+        ) from error
 
 
 def _identify(value: Any) -> Any:
@@ -234,7 +257,11 @@ def _identify(value: Any) -> Any:
         return _digest(value.shape, [_on_host(jnp.asarray(value)).tobytes()])
     if _plain(value) or isinstance(value, float):
         return repr(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and jax.tree_util.all_leaves([value]):
+    if (
+        dataclasses.is_dataclass(value)
+        and not isinstance(value, type)
+        and jax.tree_util.all_leaves([value])
+    ):
         return [_identify(getattr(value, x.name)) for x in dataclasses.fields(value) if x.compare]
     children = jax.tree.leaves(value, is_leaf=lambda x: x is not value)
     return [type(value).__qualname__, [_identify(x) for x in children if x is not value]]

@@ -34,13 +34,17 @@ def cleaned(game: Game, data: Transitions) -> Transitions:
     if not isinstance(data, Transitions):
         raise TypeError(f"data must be jaxeis.Transitions, not {type(data).__name__}.")
     xp: Any = np if is_concrete(data) else jnp
-    (state, shape), (after, other) = (batch.as_states(game, x) for x in (data.state, data.next_state))
+    (state, shape), (after, other) = (
+        batch.as_states(game, x) for x in (data.state, data.next_state)
+    )
     action, reward = xp.asarray(data.action), xp.asarray(data.reward, float)
     ended = xp.zeros(shape, bool) if data.ended is None else xp.asarray(data.ended)
     shapes = [shape, action.shape, reward.shape, other, ended.shape]
     if len(set(shapes)) > 1 or not shape or 0 in shape:
         raise ValueError(f"The fields of Transitions need the same batch shape, not {shapes}.")
-    data = batch.reshape(Transitions(state, action, reward, after, ended), len(shape), (action.size,))
+    data = batch.reshape(
+        Transitions(state, action, reward, after, ended), len(shape), (action.size,)
+    )
     if xp is np:
         _check_rows(game, jax.device_get(data))
     return data._replace(action=data.action.astype("int32"), ended=data.ended.astype(bool))

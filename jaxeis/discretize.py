@@ -235,7 +235,11 @@ def _rows(key: Array, finite: Discretization, states: State, width: int) -> tupl
     for start in range(0, total, stride):
         positions = np.arange(start, min(start + stride, total), dtype=np.int32)
         count, repeated = len(positions), positions.repeat(runs)
-        items = batch.take(states, repeated), repeated, np.tile(np.arange(runs, dtype=np.int32), count)
+        items = (
+            batch.take(states, repeated),
+            repeated,
+            np.tile(np.arange(runs, dtype=np.int32), count),
+        )
         results = batch.reshape(batch.map_on_host(kernel, items, block), 1, (count, runs))
         nodes, shares, rewards, legal, maximizer = results
         starts = np.arange(count + 1) * nodes[0, :, 0].size

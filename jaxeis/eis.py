@@ -59,7 +59,11 @@ class EIS(Struct):
 
     def _validate(self) -> None:
         check_count(self, "replay")
-        needs = {"search": ["__call__"], "regressor": ["init", "fit"], "explorer": ["init", "__call__"]}
+        needs = {
+            "search": ["__call__"],
+            "regressor": ["init", "fit"],
+            "explorer": ["init", "__call__"],
+        }
         for name, methods in needs.items():
             part = getattr(self, name)
             if isinstance(part, type) or not all(hasattr(part, method) for method in methods):
@@ -72,7 +76,9 @@ class EIS(Struct):
         pilot = self.explorer.init(keys[0], game)
 
         def explore() -> State:
-            return self.explorer(key, game, pilot.memory, lambda _: jnp.zeros(game.num_actions)).states
+            return self.explorer(
+                key, game, pilot.memory, lambda _: jnp.zeros(game.num_actions)
+            ).states
 
         size = batch.size(jax.eval_shape(explore)) * self.replay
         states = batch.take(pilot.states, jnp.zeros(size, jnp.int32))
@@ -117,15 +123,25 @@ class EIS(Struct):
 
         return write
 
-    def solution(self, key: Array, game: Game, state: EISState, tolerance: float = 0.01) -> Solution:
+    def solution(
+        self, key: Array, game: Game, state: EISState, tolerance: float = 0.01
+    ) -> Solution:
         """The value and policy in a state, with their error estimated from fresh transitions."""
         value, policy = Value(game, state.model), Policy(game, state.model)
         error, calls = estimate_error(key, game, value, policy)
         error = jnp.where(state.finite, error, jnp.nan)
-        return Solution(value, policy, error, error <= tolerance, read_count(state.count, calls), {})  # type: ignore[arg-type]
+        return Solution(
+            value, policy, error, error <= tolerance, read_count(state.count, calls), {}
+        )  # type: ignore[arg-type]
 
     def run(
-        self, key: Array, game: Game, iterations: int, *, tolerance: float = 0.01, checkpoint: Any = None
+        self,
+        key: Array,
+        game: Game,
+        iterations: int,
+        *,
+        tolerance: float = 0.01,
+        checkpoint: Any = None,
     ) -> Solution:
         """`iterations` steps from `init`. It works under `jit` and `vmap`.
 

@@ -59,7 +59,9 @@ def _moves(seed: Seed, game: Game, player: Any, states: State) -> tuple[Array, A
     if isinstance(player, Planner):
         plan = player.search(seed.key(), game, player.value, states)
         return plan.action, ~jnp.isnan(plan.value)
-    chances = batch.map_states(functools.partial(policy_chances, game, player), states, (batch.size(states),))
+    chances = batch.map_states(
+        functools.partial(policy_chances, game, player), states, (batch.size(states),)
+    )
     return jax.vmap(pick)(chances, seed.uniform(jnp.arange(len(chances)))), chances.sum(1) > 0
 
 
@@ -96,7 +98,9 @@ def play(
 
 
 @jax.jit
-def _play(key: Array, game: Game, players: Any, starts: State, steps: Array, discount: Any) -> Outcome:
+def _play(
+    key: Array, game: Game, players: Any, starts: State, steps: Array, discount: Any
+) -> Outcome:
     count = batch.size(starts)
 
     def move(carry: Any) -> Any:
@@ -113,7 +117,9 @@ def _play(key: Array, game: Game, players: Any, starts: State, steps: Array, dis
 
     ended = jax.vmap(lambda state: rules.terminal(game, state))(starts)
     start = 0, starts, ended, jnp.zeros(count), jnp.ones(())
-    _, _, ended, returns, _ = jax.lax.while_loop(lambda c: (c[0] < steps) & ~c[2].all(), move, start)
+    _, _, ended, returns, _ = jax.lax.while_loop(
+        lambda c: (c[0] < steps) & ~c[2].all(), move, start
+    )
     return Outcome(returns.mean(), returns.std(ddof=1) / math.sqrt(count), returns, ended)
 
 
@@ -151,7 +157,13 @@ class _Against(Game):
 
 
 def exploitability(
-    key: Array, game: Game, policy: Any, search: Any = None, *, episodes: int = 256, steps: int = 1000
+    key: Array,
+    game: Game,
+    policy: Any,
+    search: Any = None,
+    *,
+    episodes: int = 256,
+    steps: int = 1000,
 ) -> Estimate:
     """The best-response gap of a policy that plays both sides, over the initial states.
 
@@ -164,7 +176,9 @@ def exploitability(
     if search is None:
         reached = finite_form(game)
         chances, movers = policy_table(game, reached, policy), reached.table.maximizer
-        high, low = (solve_reached(game, reached, chances=chances, fixed=x) for x in (~movers, movers))
+        high, low = (
+            solve_reached(game, reached, chances=chances, fixed=x) for x in (~movers, movers)
+        )
         if not (high.converged and low.converged):
             return Estimate(np.inf, 0.0)
         if reached.prints is None:
@@ -184,7 +198,9 @@ def exploitability(
 
 def bellman_residual(key: Array, game: Game, value: Any, states: State, width: int = 256) -> Array:
     """TV - V [...] at states [...], with `width` draws for each action."""
-    return _residual(as_key(key), game, guide(game, value, None), *batch.as_states(game, states), width)
+    return _residual(
+        as_key(key), game, guide(game, value, None), *batch.as_states(game, states), width
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -222,6 +238,9 @@ def estimate_error(
     if overrides(game, "terminal"):
         limit = jnp.where(game.discount < 1, 0, 1000)
         longest = wander(keys[3], game, starts, logits, 0.0, limit)[1].max()
-        horizon, steps = jnp.where(longest < limit, jnp.maximum(longest, 1), horizon), steps + longest
+        horizon, steps = (
+            jnp.where(longest < limit, jnp.maximum(longest, 1), horizon),
+            steps + longest,
+        )
     calls = probes * (steps.astype(float) + game.num_actions * Branches.of(game, width).count)
     return jnp.where(jnp.isinf(horizon), jnp.inf, residual * horizon), calls

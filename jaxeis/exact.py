@@ -139,5 +139,11 @@ def solve_reached(
     model = Lookup(reached.prints, solved.values.astype(dtype), policy)  # type: ignore[arg-type]
     history = {"residual": np.array(solved.residuals)}
     return Solution(
-        Value(game, model), Policy(game, model), error, converged, reached.transitions, history, message
+        Value(game, model),
+        Policy(game, model),
+        error,
+        converged,
+        reached.transitions,
+        history,
+        message,
     )

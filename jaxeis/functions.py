@@ -137,7 +137,9 @@ def guide(game: Game, value: Any, prior: Any) -> Callable[[State], tuple[Array, 
         value, prior = Both(value.game, value.model), None
     if _is_pytree(value) and _is_pytree(prior):
         return Guide(value, prior, game.num_actions)
-    joint = Guide._unflatten((("value", "prior"), (("num_actions", game.num_actions),)), (value, prior))
+    joint = Guide._unflatten(
+        (("value", "prior"), (("num_actions", game.num_actions),)), (value, prior)
+    )
     return _capture(joint, rules.state_spec(game), (value, prior))
 
 

@@ -189,7 +189,9 @@ def four_rooms(goal: int = 103, success: float = 0.8, discount: float = 0.95) ->
     for (row, column), index in cells.items():
         for way, (down, right) in enumerate([(-1, 0), (0, 1), (1, 0), (0, -1)]):
             after = cells.get((row + down, column + right), index)
-            transitions[index, :, after] += np.where(np.arange(4) == way, success, (1 - success) / 3)
+            transitions[index, :, after] += np.where(
+                np.arange(4) == way, success, (1 - success) / 3
+            )
     rewards = np.zeros((len(cells), 4))
     rewards[goal] = 1
     return TabularGame(transitions, rewards, discount)

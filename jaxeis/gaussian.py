@@ -83,7 +83,9 @@ class GaussianGame(Learned):
         """The mean and the deviation [D] of the flat next state, if player `side` moves next."""
         (network, spreads), frame = self.params, self.frame
         chosen = (jnp.arange(self.num_actions) == action).astype(float)
-        output = network(jnp.concatenate([self._inputs(state), 2 * chosen])).reshape(frame.low.shape)
+        output = network(jnp.concatenate([self._inputs(state), 2 * chosen])).reshape(
+            frame.low.shape
+        )
         spread = jnp.exp(jnp.clip(jnp.tensordot(chosen, spreads, 1), -6, 2))
         mean = frame.slope * flatten(state)[None] + frame.offset + frame.scale * output
         return batch.pick_row(mean, side), batch.pick_row(frame.scale * spread, side)
@@ -101,7 +103,9 @@ class GaussianGame(Learned):
         if not overrides(self.source, "terminal"):
             flat = jnp.where(outcome == len(odds), ENDED, flat)
         reward = self.frame.reward[0] + self.frame.reward[1] * reward
-        return rules.unflatten(self.source, flat), self.known(state, action) if self.known else reward
+        return rules.unflatten(self.source, flat), self.known(
+            state, action
+        ) if self.known else reward
 
     def terminal(self, state: State) -> Array:
         if overrides(self.source, "terminal"):
@@ -129,13 +133,19 @@ class GaussianGame(Learned):
         gaps = (jax.vmap(flatten)(data.next_state) - mean) / deviation
         return -(gaps**2 / 2 + jnp.log(deviation)).sum(1)
 
-    def draw(self, seeds: Seed, function: Callable[[State], Array], data: Transitions, m: Any) -> Draws:
+    def draw(
+        self, seeds: Seed, function: Callable[[State], Array], data: Transitions, m: Any
+    ) -> Draws:
         def one(mean: Array, deviation: Array, side: Array, seed: Seed) -> Array:
             normal = Normal().draw
-            noise = jax.vmap(lambda k: normal(seed.fork(k), jnp.int32(0), 1))(jnp.arange(m * len(mean)))
+            noise = jax.vmap(lambda k: normal(seed.fork(k), jnp.int32(0), 1))(
+                jnp.arange(m * len(mean))
+            )
 
             def sample(noise: Array) -> Array:
-                return function(rules.unflatten(self.source, self._sample(mean, deviation, side, noise)))
+                return function(
+                    rules.unflatten(self.source, self._sample(mean, deviation, side, noise))
+                )
 
             return jax.vmap(sample)(noise.reshape(m, -1))
 
@@ -205,7 +215,10 @@ def _frame(game: Game, data: Transitions) -> Frame:
         slope = jnp.where(x_scale > 0, covariance / jnp.maximum(x_scale, 1e-15) ** 2, 0)
         offset, scale = moments(after - slope[None] * before, weights)
         seen, counts = jnp.concatenate([before, after]), jnp.concatenate([sides[0] == side, own])
-        low, high = (f(seen, 0, where=counts[:, None], initial=x) for f, x in ((jnp.min, jnp.inf), (jnp.max, -jnp.inf)))
+        low, high = (
+            f(seen, 0, where=counts[:, None], initial=x)
+            for f, x in ((jnp.min, jnp.inf), (jnp.max, -jnp.inf))
+        )
         return slope, offset, jnp.maximum(scale, 1e-4 * y_scale + 1e-6), low, high
 
     players = map(jnp.stack, zip(*map(of_player, range(_players(game))), strict=True))
@@ -213,7 +226,9 @@ def _frame(game: Game, data: Transitions) -> Frame:
     return Frame(shift, factor, *players, jnp.concatenate(moments(data.reward[:, None])))  # type: ignore[call-arg]
 
 
-def _fit_extras(key: Array, learned: GaussianGame, data: Transitions, schedule: Any) -> GaussianGame:
+def _fit_extras(
+    key: Array, learned: GaussianGame, data: Transitions, schedule: Any
+) -> GaussianGame:
     game, (mean, scale) = learned.source, learned.frame.reward
     rewards = (data.reward - mean) / jnp.where(scale > 0, scale, 1)
     sides = jax.vmap(lambda state: _side(game, state))(data.next_state)

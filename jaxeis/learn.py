@@ -39,7 +39,9 @@ def _looks_random(key: Array, game: Game) -> bool:
     def differs(state: Any, seed: Seed) -> Array:
         action = backup.safe_action(game, state, (seed.bits() % game.num_actions).astype(jnp.int32))
         one, other = (backup.simulate(game, state, action, seed.child(k))[:2] for k in range(2))
-        return jnp.array(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), one, other))).any()
+        return jnp.array(
+            jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), one, other))
+        ).any()
 
     seeds = Seed.of(key).child(jnp.arange(1024))
     return bool(jax.jit(jax.vmap(differs))(rules.sample(key, game, 1024), seeds).any())
@@ -47,7 +49,10 @@ def _looks_random(key: Array, game: Game) -> bool:
 
 def choose(game: Game, random: bool) -> EIS:
     """A search of a few dozen leaves, and self-play that also visits the sampled states."""
-    actions, contest = game.num_actions, overrides(game, "maximizer") and overrides(game, "terminal")
+    actions, contest = (
+        game.num_actions,
+        overrides(game, "maximizer") and overrides(game, "terminal"),
+    )
     width = Branches.of(game, 8).count if random else 1
     depth = max(1, min(4, int(np.log(32.5) / np.log(max(2, actions * width)))))
     search: Any = SparseSampling(depth, width)
@@ -56,7 +61,9 @@ def choose(game: Game, random: bool) -> EIS:
     hidden = (64, 64) if rules.num_features(game) <= 16 else (128, 128)
     horizon = min(200.0, 2 / max(1 - float(game.discount), 1e-9))
     anywhere = 0.25 if overrides(game, "initial_state") else 1.0
-    explorer = EpsilonGreedyPlay(1024, 3 if contest else 8, horizon, anywhere, 0.4 if contest else 0.15)
+    explorer = EpsilonGreedyPlay(
+        1024, 3 if contest else 8, horizon, anywhere, 0.4 if contest else 0.15
+    )
     regressor = Neural(hidden=hidden, steps=32, learning_rate=RATE)
     return EIS(search, regressor, explorer, replay=4 if contest else 1)
 
@@ -73,7 +80,9 @@ def learn(
     check = 1024 * (game.num_actions * width + 32 + (1000 if game.discount == 1 else 0))
     rounds = int(min(ROUNDS, (budget - spent) // (4 * max(each, check))))
     if rounds < 1:
-        raise ValueError(f"The budget is too small: a network needs {spent + 4 * max(each, check):,}.")
+        raise ValueError(
+            f"The budget is too small: a network needs {spent + 4 * max(each, check):,}."
+        )
     iterations = int(((budget - spent) / rounds - check) // each)
 
     def one_round(key: Array, before: _Progress) -> tuple[_Progress, dict[str, Any]]:
@@ -90,19 +99,33 @@ def learn(
         total = before.spent + iterations * each + float(calls)
         after = _Progress(state, np.float64(error), total, before.rate)  # type: ignore[arg-type]
         if _diverged(before.state, state, np.array(largest)):
-            kept = state._replace(model=before.state.model, examples=before.state.examples, finite=before.state.finite)
-            after = _Progress(kept, before.error if state.finite else np.float64("nan"), total, before.rate / 3)  # type: ignore[arg-type]
+            kept = state._replace(
+                model=before.state.model, examples=before.state.examples, finite=before.state.finite
+            )
+            after = _Progress(
+                kept, before.error if state.finite else np.float64("nan"), total, before.rate / 3
+            )  # type: ignore[arg-type]
         return after, {"error": after.error, "transitions": total}
 
     first = _Progress(start, *np.array([np.inf, spent, RATE]))
     identity = game, tolerance, float(budget)
-    run = drive(one_round, keys[2], first, rounds, checkpoint, identity, lambda x: x.error <= tolerance)
+    run = drive(
+        one_round, keys[2], first, rounds, checkpoint, identity, lambda x: x.error <= tolerance
+    )
     model, error = run.state.state.model, float(run.state.error)
     message = "reached the budget; raise it, or the tolerance"
     if error <= tolerance or run.interrupted or np.isnan(error):
-        message = "reached the tolerance" if error <= tolerance else "interrupted" if run.interrupted else "a target was not finite"
+        message = (
+            "reached the tolerance"
+            if error <= tolerance
+            else "interrupted"
+            if run.interrupted
+            else "a target was not finite"
+        )
     policy = Policy(game, Lookahead(model, width))
-    return Solution(Value(game, model), policy, error, error <= tolerance, run.state.spent, run.history, message)
+    return Solution(
+        Value(game, model), policy, error, error <= tolerance, run.state.spent, run.history, message
+    )
 
 
 def _diverged(before: EISState, after: EISState, changes: np.ndarray) -> bool:

@@ -11,7 +11,6 @@ from jax import Array
 from . import backup, batch, rules
 from .backup import Branches
 from .core import Game, State
-
 from .search import Found, Search, lane_footprint
 from .seeds import Seed
 from .settle import settle
@@ -45,12 +44,16 @@ class _TreeSearch(Search):
     def _blocking(self, game: Game, guide: Any, roots: int) -> tuple[int, int]:
         shape, elements = self._shape(game), lane_footprint(game, guide)
         if shape.nodes > MAX_NODES:
-            raise ValueError(f"A tree of {shape.nodes:,} nodes is above the limit of {MAX_NODES:,}.")
+            raise ValueError(
+                f"A tree of {shape.nodes:,} nodes is above the limit of {MAX_NODES:,}."
+            )
         specs = jax.tree.leaves(rules.state_spec(game))
         node = sum(x.size * x.dtype.itemsize for x in specs) + 52
         each = shape.nodes * (node + 4 * game.num_actions * (6 + shape.branches.count))
         # Small blocks wait less for their deepest simulation; large ones suit a network.
-        wanted = min(256, 2**23 // max(elements, rules.state_size(game))) if batch.on_cpu() else roots
+        wanted = (
+            min(256, 2**23 // max(elements, rules.state_size(game))) if batch.on_cpu() else roots
+        )
         memory = min(self.max_bytes // 2, 2**28 if batch.on_cpu() else 2**32)
         block = max(1, min(roots, wanted, memory // each))
         return block, block * (each + 16 * elements)
@@ -123,15 +126,22 @@ class FixedDepthMCTS(_TreeSearch):
 
     def _shape(self, game: Game) -> Shape:
         moves, pays = _randomness(game)
-        branches, total = _branches(game, moves, self.simulations), self.simulations * game.num_actions
-        return Shape(total, self.depth, self.depth, branches, pays and not moves, not (moves or pays))
+        branches, total = (
+            _branches(game, moves, self.simulations),
+            self.simulations * game.num_actions,
+        )
+        return Shape(
+            total, self.depth, self.depth, branches, pays and not moves, not (moves or pays)
+        )
 
     def _at_root(self, node: Node, simulation: Any, context: Any) -> Array:
         return _best(node, -node.visits)
 
     def _inside(self, node: Node) -> Array:
         tried = node.visits > 0
-        spread = jnp.where(tried, abs(node.q - node.mean[None]), 0).max(0) + abs(node.mean - node.raw)
+        spread = jnp.where(tried, abs(node.q - node.mean[None]), 0).max(0) + abs(
+            node.mean - node.raw
+        )
         scale = self.exploration * jnp.maximum(2 * spread, 1e-6) * node.visits.sum(0) ** 0.25
         bonus = scale[None] * jax.lax.rsqrt(jnp.maximum(node.visits, 1))
         return _best(node, jnp.where(tried, node.q + bonus, backup.WORST))

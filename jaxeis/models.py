@@ -136,7 +136,9 @@ class DiscreteGame(Learned):
     def q(self, seeds: Seed, value: Any, states: Array, mesh: Any) -> Array:
         size = len(self.rewards)
         table, unused = value(self._states(size + 1)), Seed(seeds.low[0], seeds.high[0])
-        every = jax.vmap(lambda x: backup.action_values(self, lambda y: table[y], x, unused, size + 1))
+        every = jax.vmap(
+            lambda x: backup.action_values(self, lambda y: table[y], x, unused, size + 1)
+        )
         return every(self._states(size))[states]
 
     def observed(self, data: Transitions) -> Array:
@@ -149,7 +151,9 @@ class DiscreteGame(Learned):
     def log_probability(self, data: Transitions) -> Array:
         return jnp.log(self.probabilities() + 1e-12)[data.state, data.action, self.observed(data)]
 
-    def draw(self, seeds: Seed, function: Callable[[State], Array], data: Transitions, m: Any) -> Draws:
+    def draw(
+        self, seeds: Seed, function: Callable[[State], Array], data: Transitions, m: Any
+    ) -> Draws:
         table = jax.vmap(function)(self._states(len(self.rewards) + 1))
         if m is None:
             expected = jnp.matmul(self.probabilities(), table, precision="highest")
@@ -203,14 +207,17 @@ class TabularModel(Model):
     def observe(self, key: Array, learned: DiscreteGame, data: Transitions) -> DiscreteGame:
         at = jnp.zeros_like(learned.rewards).at[data.state, data.action]
         mean = data.reward.mean()
-        return learned.replace(rewards=mean + at.add(data.reward - mean) / jnp.maximum(at.add(1), 1))
+        return learned.replace(
+            rewards=mean + at.add(data.reward - mean) / jnp.maximum(at.add(1), 1)
+        )
 
 
 class LowRankModel(TabularModel):
     """Transitions of at most this rank: each action mixes `rank` shared distributions."""
 
     rank: int
-    learning_rate: float = dataclasses.field(default=0.2, kw_only=True)
+    steps: int = dataclasses.field(default=60, kw_only=True)
+    learning_rate: float = dataclasses.field(default=0.1, kw_only=True)
 
     def _validate(self) -> None:
         super()._validate()
@@ -235,4 +242,6 @@ class LowRankModel(TabularModel):
         start = normal(jnp.ones((len(rows), self.rank))), normal(bases)
         mix, bases = jax.lax.fori_loop(0, 100, improve, start)
         # Saturated logits would leave the value-aware losses no gradient.
-        return jnp.log(normal(mix, 1e-3)).reshape(*counts.shape[:2], -1), jnp.log(normal(bases, 1e-3))
+        return jnp.log(normal(mix, 1e-3)).reshape(*counts.shape[:2], -1), jnp.log(
+            normal(bases, 1e-3)
+        )

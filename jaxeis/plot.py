@@ -26,7 +26,9 @@ def _seen(game: Game, count: int = 4096) -> tuple[Any, np.ndarray, np.ndarray]:
     if not game._overrides("sample_state"):
         uniform = np.zeros(game.num_actions)
         states = wander(key, game, states, lambda _: uniform, 1.0, np.arange(count) % 64)[0]  # type: ignore[arg-type,return-value]
-    view = batch.map_states(lambda x: (rules.features(game, x), rules.maximizer(game, x)), states, (count,))
+    view = batch.map_states(
+        lambda x: (rules.features(game, x), rules.maximizer(game, x)), states, (count,)
+    )
     return states, *jax.device_get(view)
 
 
@@ -46,17 +48,24 @@ def value_and_policy(solution: Solution, features: Any = None, axes: Any = None)
     if len(features) not in (1, 2) or not np.isin(features, range(x.shape[1])).all():
         raise ValueError(f"features must be one or two of 0 to {x.shape[1] - 1}, not {features}.")
     x = x[:, features]
-    for axis, name, y in zip(axes, ("value", "action"), (solution.value, solution.action), strict=True):
+    for axis, name, y in zip(
+        axes, ("value", "action"), (solution.value, solution.action), strict=True
+    ):
         y = np.asarray(y(states))
         if len(features) == 2:
             dots = axis.scatter(*x.T, c=y, s=8, linewidths=0)
             axis.figure.colorbar(dots, ax=axis, label=name)
         else:
-            for player, own, colour in zip(("maximizer", "minimizer"), (maximizer, ~maximizer), _COLOURS, strict=True):
+            for player, own, colour in zip(
+                ("maximizer", "minimizer"), (maximizer, ~maximizer), _COLOURS, strict=True
+            ):
                 axis.plot(x[own, 0], y[own], ".", markersize=2, color=colour, label=player)
             if not maximizer.all():
                 axis.legend(markerscale=4)
-        axis.set(xlabel=f"feature {features[0]}", ylabel=name if len(features) == 1 else f"feature {features[1]}")
+        axis.set(
+            xlabel=f"feature {features[0]}",
+            ylabel=name if len(features) == 1 else f"feature {features[1]}",
+        )
     return axes[0].figure
 
 

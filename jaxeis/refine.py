@@ -39,7 +39,9 @@ class _Schedule(NamedTuple):
         cells, finer = (8, 2.0) if (~region.whole).sum() <= 2 else (4, 1.5)
         if exact_outcomes(game):
             return _Schedule(cells, finer, 1, finer**2)
-        stratified = not isinstance(game.noise, Key | Uniform) or getattr(game.noise, "shape", 1) in ((), (1,))
+        stratified = not isinstance(game.noise, Key | Uniform) or getattr(
+            game.noise, "shape", 1
+        ) in ((), (1,))
         return _Schedule(cells, finer, 3, finer**2) if stratified else _Schedule(cells, finer, 4, 2)
 
     def at(self, stage: int) -> tuple[int, int]:
@@ -85,7 +87,12 @@ def refine(
                 (cells, width), keys = schedule.at(stage), split(nth_key(key, stage), 3)
                 if last and _too_fine(region, last.finite, schedule, cells):
                     break
-                if last and stage <= 2 and region.open and 1.5 * region.transitions + spent < budget:
+                if (
+                    last
+                    and stage <= 2
+                    and region.open
+                    and 1.5 * region.transitions + spent < budget
+                ):
                     model = Lookahead(last.finite.value(last.values).model, 4)
                     region = follow(keys[0], game, region, model)
                 finite = place(game, region, cells)
@@ -122,10 +129,14 @@ def refine(
                 raise
             message = "interrupted"
     if last is None:
-        raise ValueError(f"The budget is too small: the first stage needs {region.transitions + needed:,}.")
+        raise ValueError(
+            f"The budget is too small: the first stage needs {region.transitions + needed:,}."
+        )
     value = last.finite.value(last.values)
     policy = Policy(game, Lookahead(value.model, 256))
-    history = {name: np.array([row[name] for row in rows], float) for name in rows[0]} if rows else {}
+    history = (
+        {name: np.array([row[name] for row in rows], float) for name in rows[0]} if rows else {}
+    )
     history["value"] = tuple(values)  # type: ignore[assignment]
     total = region.transitions + spent
     return Solution(value, policy, last.error, last.error <= tolerance, total, history, message)
@@ -144,4 +155,6 @@ def _solve_stage(
     start = np.append(last.finite.read(last.values, finite.states), 0) if last else None
     solved = solve_table(finite.table, float(finite.original.discount), goal / 50, 2000, start)
     rounding = 4 * jnp.finfo(jax.dtypes.canonicalize_dtype(float)).eps * abs(solved.values).max()
-    return _Stage(finite, solved.values, finite.read(solved.values, samples), solved.error + rounding)
+    return _Stage(
+        finite, solved.values, finite.read(solved.values, samples), solved.error + rounding
+    )

@@ -143,7 +143,9 @@ def survey(key: Array, game: Game) -> Region:
 def follow(key: Array, game: Game, region: Region, model: Any) -> Region:
     """The region with its core grown to hold the states that the model's policy visits."""
     walked, calls = _walks(key, game, batch.take(region.states, region.sampled), model)
-    states, side, features = batch.concatenate([(region.states, region.side, region.features), walked])
+    states, side, features = batch.concatenate(
+        [(region.states, region.side, region.features), walked]
+    )
     # A few walks may run away under a coarse policy; the tails are for those.
     low, high = np.quantile(walked[2], [0.01, 0.99], axis=0)
     sampled = np.pad(region.sampled, (0, len(walked[1])))

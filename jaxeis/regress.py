@@ -116,7 +116,10 @@ class Grid(Struct):
             return Lattice(*(jnp.broadcast_to(end, shape) for end in self.bounds), cells)  # type: ignore[call-arg]
         own = jnp.stack([~side, side])[: shape[0], :, None]
         own |= ~own.any(1, keepdims=True)
-        low, high = jnp.where(own, x[None], jnp.inf).min(1), jnp.where(own, x[None], -jnp.inf).max(1)
+        low, high = (
+            jnp.where(own, x[None], jnp.inf).min(1),
+            jnp.where(own, x[None], -jnp.inf).max(1),
+        )
         whole = (x == jnp.round(x)).all(0)[None] & (high - low + (not self.interpolate) <= cells)
         # The extremes of a sample fall just short of the true ends, where states often pile up.
         margin = 2 * (high - low) / own.sum(1)

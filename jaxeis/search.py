@@ -107,7 +107,9 @@ def _run(
         found = search._search(seed.child(positions), game, guide, live)
         return jax.vmap(functools.partial(_conclude, game))(states, ended, found)
 
-    found = batch.map_blocks(run_block, states, shape, block, search.mesh, (search, seed, game, guide))
+    found = batch.map_blocks(
+        run_block, states, shape, block, search.mesh, (search, seed, game, guide)
+    )
     return Plan(**found._asdict(), transitions=transitions)
 
 

@@ -74,5 +74,7 @@ def _may_be_finite(key: Array, game: Game) -> bool:
     if not exact_outcomes(game):
         return False
     leaves = jax.tree.leaves(rules.sample(key, game, 4096))
-    floats = [np.asarray(x).reshape(4096, -1) for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
+    floats = [
+        np.asarray(x).reshape(4096, -1) for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)
+    ]
     return not floats or len(np.unique(np.concatenate(floats, 1), axis=0)) < 3000

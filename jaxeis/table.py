@@ -68,7 +68,9 @@ class Table:
         refuse(off, lambda row: f"the probabilities sum to {sums[row]:g}, not 1")
         matrix.data /= np.repeat(sums, np.diff(matrix.indptr))
         if max(matrix.nnz, matrix.shape[0]) < 2**31:  # half the memory traffic
-            matrix.indices, matrix.indptr = (x.astype(np.int32) for x in (matrix.indices, matrix.indptr))
+            matrix.indices, matrix.indptr = (
+                x.astype(np.int32) for x in (matrix.indices, matrix.indptr)
+            )
         legal = np.ascontiguousarray(legal | terminal)
         return Table(matrix, rewards.reshape(legal.shape), legal, maximizer, terminal, precision)
 

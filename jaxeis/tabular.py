@@ -103,7 +103,9 @@ class TabularGame(Game):
         if fields.keys() <= {"discount"}:  # also works under `jit`
             copy = object.__new__(type(self))
             discount = fields.get("discount", self.discount)
-            discount = np.float64(discount) if np.isscalar(discount) else jnp.asarray(discount, float)  # type: ignore[arg-type]
+            discount = (
+                np.float64(discount) if np.isscalar(discount) else jnp.asarray(discount, float)
+            )  # type: ignore[arg-type]
             vars(copy).update(vars(self), discount=discount)
             copy._validate()
             return copy

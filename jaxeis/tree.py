@@ -139,7 +139,9 @@ def _at(rows: Array, action: Array) -> Array:
 
 def store(array: Any, index: Any, rows: Any) -> Any:
     """Every root's entry at one node."""
-    return jax.tree.map(lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, index, 0), array, rows)
+    return jax.tree.map(
+        lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, index, 0), array, rows
+    )
 
 
 class Grower:
@@ -186,7 +188,9 @@ class Grower:
         if self.shape.proves:
             exact, bound = edges[EXIT] < 0, self.game.value_bound * (1 - 1e-6)
             # An open action could be worth anything up to the bound.
-            hope = jnp.where(prior == 0, -backup.WORST, jnp.where(exact, q, jnp.fmin(bound, backup.WORST)))
+            hope = jnp.where(
+                prior == 0, -backup.WORST, jnp.where(exact, q, jnp.fmin(bound, backup.WORST))
+            )
             top = hope.max(0)
             best = exact & (hope == top[None])
             proven = best.any(0)
@@ -233,7 +237,9 @@ class Grower:
         entry = self.entry(states, root, self.rule._at_root(start, 0, self.context), root)
         facts = Facts(value, sign, 0 * sign, abs(sign), root - 1, root, root, entry)
         simulations = jnp.arange(self.shape.simulations, dtype=jnp.int32)
-        return jax.lax.scan(self.simulate, (self.add(tree, 0, states, prior, facts), root, facts), simulations)[0][0]
+        return jax.lax.scan(
+            self.simulate, (self.add(tree, 0, states, prior, facts), root, facts), simulations
+        )[0][0]
 
     def add(self, tree: Tree, new: Any, states: State, prior: Array, facts: Facts) -> Tree:
         edges = jnp.where(jnp.arange(4)[None, None] == PRIOR, prior[..., None], 0)
@@ -266,7 +272,9 @@ class Grower:
         leaf = abs(top.exit).astype(jnp.int32)
         return (tree, leaf, unpack(read(tree.rows, leaf))[1]), None
 
-    def expand(self, tree: Tree, node: Array, facts: Facts, new: Array) -> tuple[Tree, Array, Facts]:
+    def expand(
+        self, tree: Tree, node: Array, facts: Facts, new: Array
+    ) -> tuple[Tree, Array, Facts]:
         """Add the child that `node` [B] tries next, if any, at index `new`; and move there."""
         grows, entry, depth = facts.next >= 0, jnp.maximum(facts.next, 0), facts.depth + 1
         after = self.transition(self.state(tree.states, node), node, entry)
@@ -279,7 +287,9 @@ class Grower:
         tree = self.add(tree, new, after.state, prior, born)
         return tree, jnp.where(grows, index, node), backup.select(grows, born, facts)
 
-    def climb(self, tree: Tree, child: Climber, moves: Any, simulation: Array) -> tuple[Tree, Climber]:
+    def climb(
+        self, tree: Tree, child: Climber, moves: Any, simulation: Array
+    ) -> tuple[Tree, Climber]:
         """Back a child's value up to its parent, and choose the parent's next action.
 
         `moves` [B] says which roots take part; None means all, with the root as the parent.
@@ -290,7 +300,9 @@ class Grower:
         states, reward = self.state(tree.states, node), child.facts.reward
         if self.shape.redraws_rewards:
             seeds = self.rewards.child(simulation).fork(node)
-            reward = jax.vmap(functools.partial(backup.simulate, self.game))(states, action, seeds).reward
+            reward = jax.vmap(functools.partial(backup.simulate, self.game))(
+                states, action, seeds
+            ).reward
         # One read and then one write of the rows: any other order makes XLA copy the tree.
         row = read(tree.rows, node)
         (edges, facts), old = unpack(row), _at(row, action).T
@@ -301,7 +313,11 @@ class Grower:
         taken = jnp.arange(self.game.num_actions)[:, None] == action[None]
         edges = made_whole(lambda: jnp.where(taken[None], edge.T[:, None], edges), simulation >= 0)
         seen, best, proven = self.view(edges, facts)
-        choice = self.rule._at_root(seen, simulation + 1, self.context) if at_root else self.rule._inside(seen)
+        choice = (
+            self.rule._at_root(seen, simulation + 1, self.context)
+            if at_root
+            else self.rule._inside(seen)
+        )
         chosen = backup.select(choice == action, edge, _at(row, choice)).T
         entry, below = self.entry(states, node, choice, chosen[VISITS]), chosen[EXIT]
         if exits is not None:

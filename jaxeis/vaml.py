@@ -122,7 +122,9 @@ class IterVAML(Struct):
         loss: Any = self.loss
         discrete = isinstance(self.model, TabularModel)
         regressor = self.planner.regressor if self.planner else self.regressor
-        stepped = isinstance(regressor, NearestNeighbors) or not getattr(regressor, "interpolate", True)
+        stepped = isinstance(regressor, NearestNeighbors) or not getattr(
+            regressor, "interpolate", True
+        )
         by_value = loss.itervaml or loss.uncorrected or loss.vagram
         samples = getattr(self.model, "samples", 2)
         for wrong, reason in (
@@ -131,10 +133,16 @@ class IterVAML(Struct):
                 self.model and not discrete and stepped and by_value,
                 "a piecewise-constant value gives a Gaussian model no gradient; use Neural or Grid()",
             ),
-            (loss.uncorrected and samples is None, "the uncorrected loss needs the model's samples="),
+            (
+                loss.uncorrected and samples is None,
+                "the uncorrected loss needs the model's samples=",
+            ),
             ((loss.itervaml or loss.vaml) and samples == 1, "an unbiased loss needs samples >= 2"),
             (self.planner and not self.model, "a planner needs a model"),
-            (self.planner and (self.policy or self.regressor), "a planner optimises with its own regressor"),
+            (
+                self.planner and (self.policy or self.regressor),
+                "a planner optimises with its own regressor",
+            ),
         ):
             if wrong:
                 raise ValueError(f"IterVAML: {reason}.")
@@ -211,7 +219,9 @@ class IterVAML(Struct):
         held = int(data.action.shape[1] * self.holdout)
         parts = slice(held, None), slice(held or None)
         training, testing = (batch.take(data, (slice(None), part)) for part in parts)
-        return batch.reshape(training, 2, (training.action.size,)), batch.reshape(testing, 2, (testing.action.size,))
+        return batch.reshape(training, 2, (training.action.size,)), batch.reshape(
+            testing, 2, (testing.action.size,)
+        )
 
     def step(self, key: Array, game: Game, state: VAMLState) -> tuple[VAMLState, dict[str, Array]]:
         """One iteration. The diagnostics are root mean squares on held-out data.
@@ -229,7 +239,9 @@ class IterVAML(Struct):
             fresh, explored, calls = self._collect(keys[0], game, state.explored[0], learned)
             slot = (state.iteration + 1) % self.memory
             data = jax.tree.map(lambda old, new: old.at[slot].set(new), data, fresh)
-            state = state._replace(data=data, explored=explored, count=add_count(state.count, calls))
+            state = state._replace(
+                data=data, explored=explored, count=add_count(state.count, calls)
+            )
             data = batch.take(data, jnp.arange(self.memory) % (state.iteration + 2))
         training, testing = self._split(data)
         current, info = Value(model or game, learned), {}
@@ -289,13 +301,19 @@ class IterVAML(Struct):
             if weights.uncorrected:
                 # A sample's square should carry its likelihood ratio once, not twice.
                 excess = 0 if draws.ratios is None else (gaps**2 * (1 - 1 / draws.ratios)).mean()
-                total += weights.uncorrected * (uncorrected_loss(gaps, zeros) - excess / gaps.shape[1])
+                total += weights.uncorrected * (
+                    uncorrected_loss(gaps, zeros) - excess / gaps.shape[1]
+                )
             if weights.vaml:
                 draws = guess.draw(seeds, features, part, self.model.samples)
-                total += weights.vaml * vaml_loss(kept(_gaps(draws, real["features"])), 0 * real["features"])
+                total += weights.vaml * vaml_loss(
+                    kept(_gaps(draws, real["features"])), 0 * real["features"]
+                )
             if weights.vagram:
                 after = jax.vmap(flatten)(part.next_state)
-                total += weights.vagram * vagram_loss(guess.moments(part)[0], after, kept(real["gradients"]))
+                total += weights.vagram * vagram_loss(
+                    guess.moments(part)[0], after, kept(real["gradients"])
+                )
             if weights.likelihood:
                 total += weights.likelihood * likelihood_loss(kept(guess.log_probability(part)))
             return total
@@ -314,7 +332,9 @@ class IterVAML(Struct):
             q += jnp.where(taken, self.dyna * (real - q), 0)
             legal = jax.vmap(lambda state: rules.legal(game, state))(data.state)
             weights = jnp.where(taken, 1, legal * (1 - self.dyna))
-        largest = jnp.where(game.discount < 1, abs(rewards).max() / jnp.maximum(1 - game.discount, 1e-9), jnp.inf)
+        largest = jnp.where(
+            game.discount < 1, abs(rewards).max() / jnp.maximum(1 - game.discount, 1e-9), jnp.inf
+        )
         largest = jnp.minimum(jnp.inf if self.rewards else largest, game.value_bound)
         return Examples(data.state, jnp.clip(q, -largest, largest), weights)
 
@@ -330,7 +350,13 @@ class IterVAML(Struct):
         return Solution(value, policy, error, False, read_count(state.count), {}, "", state.model)  # type: ignore[arg-type]
 
     def run(
-        self, key: Array, game: Game, iterations: int, data: Transitions | None = None, *, checkpoint: Any = None
+        self,
+        key: Array,
+        game: Game,
+        iterations: int,
+        data: Transitions | None = None,
+        *,
+        checkpoint: Any = None,
     ) -> Solution:
         """`iterations` steps from `init`; the first gives Q = r. It works under `jit` and `vmap`.
 
@@ -339,7 +365,14 @@ class IterVAML(Struct):
         keys, loop = split(key, 2), self._closed(game)
         start = loop.init(keys[0], game, data)
         identity = loop.replace(mesh=None), game, start.data
-        run = drive(lambda key, x: loop._step(key, game, x), keys[1], start, iterations, checkpoint, identity)
+        run = drive(
+            lambda key, x: loop._step(key, game, x),
+            keys[1],
+            start,
+            iterations,
+            checkpoint,
+            identity,
+        )
         message = "interrupted" if run.interrupted else f"ran {iterations} iterations"
         return loop.solution(game, run.state).replace(history=run.history, message=message)
 
@@ -357,7 +390,11 @@ def _next_values(function: Any, data: Transitions) -> Array:
 
 def _gaps(draws: Draws, observed: Array) -> Array:
     gaps = draws.values - (observed if draws.values.ndim == observed.ndim else observed[:, None])
-    return gaps if draws.ratios is None else gaps * draws.ratios.reshape(*gaps.shape[:2], *[1] * (gaps.ndim - 2))
+    return (
+        gaps
+        if draws.ratios is None
+        else gaps * draws.ratios.reshape(*gaps.shape[:2], *[1] * (gaps.ndim - 2))
+    )
 
 
 def _rms(gaps: Array, where: Any) -> Array:

@@ -49,7 +49,9 @@ def case_study(discount=0.8, std=1.0, bins=2000):
     sizes, moves = np.linspace(0.1, 1.1, bins + 1), 0.1 * np.arange(1, 6)[:, None]
     means = np.linspace(-1.0, 0.4, 1401)
     borders = np.concatenate([[-np.inf], (sizes[1:] + sizes[:-1]) / 2, [np.inf]])
-    to_positive, to_negative = (np.diff(ndtr((borders - s * means[:, None]) / std)) for s in (1, -1))
+    to_positive, to_negative = (
+        np.diff(ndtr((borders - s * means[:, None]) / std)) for s in (1, -1)
+    )
     rewards = 3 * (sizes - 0.5) ** 2 - moves
     high = low = np.zeros(bins + 1)
     for _ in range(int(9 / (1 - discount))):

@@ -57,7 +57,9 @@ def test_pgx_tic_tac_toe_is_a_draw_whoever_starts(key):
 GYMNAX = [name for name in gymnax.registered_envs if "MNIST" not in name]  # a download
 
 
-@pytest.mark.parametrize("name", mostly_slow(GYMNAX, ["CartPole-v1", "Pendulum-v1", "Catch-bsuite"]))
+@pytest.mark.parametrize(
+    "name", mostly_slow(GYMNAX, ["CartPole-v1", "Pendulum-v1", "Catch-bsuite"])
+)
 def test_gymnax_replays(key, name):
     env, params = gymnax.make(name)
     game = jaxeis.from_gymnax(env, params)
@@ -65,7 +67,9 @@ def test_gymnax_replays(key, name):
     ours = jax.jit(lambda s, a, k: rules.step(game, s, a, None if game.noise is None else k))
     real = state = jax.tree.map(lambda x: x[0], rules.sample(key, game, 1, initial=True))
     assert not game.terminal(state)
-    actions = np.random.default_rng(0).integers(game.num_actions, size=min(40, params.max_steps_in_episode - 1))
+    actions = np.random.default_rng(0).integers(
+        game.num_actions, size=min(40, params.max_steps_in_episode - 1)
+    )
     for index, action in enumerate(actions):
         arguments = jnp.int32(action), jax.random.key(index)
         (real, paid, done), (state, reward) = theirs(real, *arguments), ours(state, *arguments)
@@ -73,7 +77,9 @@ def test_gymnax_replays(key, name):
         assert reward == pytest.approx(float(paid), abs=1e-5) and game.terminal(state) == done
         if done:
             break
-    plan = jax.eval_shape(lambda s: jaxeis.SparseSampling(2, 2)(key, game, lambda x: game.features(x).sum(), s), state)
+    plan = jax.eval_shape(
+        lambda s: jaxeis.SparseSampling(2, 2)(key, game, lambda x: game.features(x).sum(), s), state
+    )
     assert plan.q.shape == (game.num_actions,)
 
 
@@ -106,7 +112,9 @@ def test_gymnasium_start_values(name, discounted, undiscounted):
     for discount, expected in (0.99, discounted), (1, undiscounted):
         solution = jaxeis.value_iteration(jaxeis.from_gymnasium(env, discount))
         assert solution.converged
-        assert np.asarray(solution.value(np.arange(len(start)))) @ start == pytest.approx(expected, abs=2e-6)
+        assert np.asarray(solution.value(np.arange(len(start)))) @ start == pytest.approx(
+            expected, abs=2e-6
+        )
 
 
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "Taxi-v4", "CliffWalkingSlippery-v1"])

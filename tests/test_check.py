@@ -15,8 +15,14 @@ RNG = np.random.default_rng(0)
         ({"step": lambda g, s, a, z: s}, r"step returned .*\(next state, reward\)"),
         ({"step": lambda g, s, a, z: ({"x": s}, 0)}, "keep the state's form"),
         ({"step": lambda g, s, a, z: (s, jnp.ones(2))}, "reward must be one number"),
-        ({"step": lambda g, s, a, z: (s + 0.5, 0), "sample_state": lambda g, k: 1}, "keep the state's form"),
-        ({"step": lambda g, s, a, z: (1.0, s), "sample_state": lambda g, k: jnp.ones(2)}, "swap them"),
+        (
+            {"step": lambda g, s, a, z: (s + 0.5, 0), "sample_state": lambda g, k: 1},
+            "keep the state's form",
+        ),
+        (
+            {"step": lambda g, s, a, z: (1.0, s), "sample_state": lambda g, k: jnp.ones(2)},
+            "swap them",
+        ),
         ({"step": lambda g, s, a, z: (s + RNG.normal(), 0), "noise": None}, "different results"),
         ({"noise": None}, "declares the game deterministic"),
         ({"step": lambda g, s, a, z: (s if s > 0 else -s, 0)}, "jnp.where"),

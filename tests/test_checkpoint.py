@@ -15,7 +15,7 @@ import jaxeis
 from jaxeis import Checkpoint, CheckpointError, games, load, save
 
 from . import oracles, worker
-from .test_regress import Small, Plane, POINTS, fit
+from .test_regress import POINTS, Plane, Small, fit
 
 FIXTURE = Path(__file__).parent / "format-1"
 
@@ -55,7 +55,11 @@ def test_bad_folders_give_clear_errors_and_are_left_alone(tmp_path):
     with pytest.raises(FileExistsError):
         save(path, 1)
     index = json.loads((path / "jaxeis.json").read_text())
-    for changed, words in (index | {"format": 2}, "newer"), (index | {"tree": 1}, "checksum"), ([], "damaged"):
+    for changed, words in (
+        (index | {"format": 2}, "newer"),
+        (index | {"tree": 1}, "checksum"),
+        ([], "damaged"),
+    ):
         (path / "jaxeis.json").write_text(json.dumps(changed))
         with pytest.raises(CheckpointError, match=words):
             load(path, games.CaseStudy())

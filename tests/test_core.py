@@ -30,7 +30,9 @@ def test_classes_with_equal_fields_do_not_share_code():
 def test_any_spelling_of_a_number_compiles_once():
     chex.clear_trace_counter()
     run = jax.jit(chex.assert_max_traces(lambda game: game.gain * 2, 1))
-    assert [run(Drift(gain=x)) for x in (1, 1.0, np.float32(1), np.float64(1), jnp.ones(()))] == [2] * 5
+    assert [run(Drift(gain=x)) for x in (1, 1.0, np.float32(1), np.float64(1), jnp.ones(()))] == [
+        2
+    ] * 5
 
 
 def test_fields_without_annotations_and_with_lists():
@@ -85,7 +87,11 @@ def test_streams_are_uniform_and_unrelated():
     streams = np.array(
         [
             *(seed.uniform(index) for seed in (first, second, first.child(0), first.child(1))),
-            *(first.child(index).uniform(), first.fork(index).uniform(), first.uniform(index + 4096)),
+            *(
+                first.child(index).uniform(),
+                first.fork(index).uniform(),
+                first.uniform(index + 4096),
+            ),
             Seed.of(first.key()).uniform(index),
         ]
     )

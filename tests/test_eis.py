@@ -21,8 +21,12 @@ def test_case_study(key):
     # Q's gap between neighbouring actions, from the oracle, gives the Boltzmann policy.
     noise = np.random.default_rng(0).normal(size=200_000)
     moves = 0.1 * np.arange(1, 6)
-    q = np.array([0.8 * oracles.case_study()(np.clip(m - 0.3 + noise, -1.1, -0.1)).mean() - m for m in moves])
-    np.testing.assert_allclose(solution.policy(0.3), np.exp(10 * q) / np.exp(10 * q).sum(), atol=0.01)
+    q = np.array(
+        [0.8 * oracles.case_study()(np.clip(m - 0.3 + noise, -1.1, -0.1)).mean() - m for m in moves]
+    )
+    np.testing.assert_allclose(
+        solution.policy(0.3), np.exp(10 * q) / np.exp(10 * q).sum(), atol=0.01
+    )
 
 
 def test_a_sweep_is_one_compiled_call(key):
@@ -33,7 +37,9 @@ def test_a_sweep_is_one_compiled_call(key):
     discounts = [0.0, 0.5, 0.7]
     values, errors = jax.jit(jax.vmap(run))(jax.random.split(key, 3), jnp.array(discounts))
     for found, error, discount in zip(values, errors, discounts, strict=True):
-        assert oracles.case_error(lambda _, found=found: found, discount) <= max(error, 0.003) < 0.05
+        assert (
+            oracles.case_error(lambda _, found=found: found, discount) <= max(error, 0.003) < 0.05
+        )
 
 
 def test_a_thousand_steps_compile_once_and_stay_on_the_device(key):
@@ -57,14 +63,26 @@ def test_counts_do_not_overflow():
 @pytest.mark.parametrize(
     "eis",
     [
-        EIS(jaxeis.FixedDepthMCTS(1, 64), jaxeis.NearestNeighbors(4), jaxeis.CellCover(6, 8), replay=2),
+        EIS(
+            jaxeis.FixedDepthMCTS(1, 64),
+            jaxeis.NearestNeighbors(4),
+            jaxeis.CellCover(6, 8),
+            replay=2,
+        ),
         EIS(jaxeis.PUCT(64), jaxeis.Grid(), jaxeis.BoltzmannPlay(128, horizon=2)),
-        EIS(jaxeis.GumbelMCTS(64), jaxeis.Neural(learning_rate=0.02), jaxeis.EpsilonGreedyPlay(128, horizon=2)),
+        EIS(
+            jaxeis.GumbelMCTS(64),
+            jaxeis.Neural(learning_rate=0.02),
+            jaxeis.EpsilonGreedyPlay(128, horizon=2),
+        ),
     ],
     ids=["fixed-neighbors-cover", "puct-grid-boltzmann", "gumbel-neural-greedy"],
 )
 def test_parts_combine(key, eis):
-    tables, game = oracles.random_tables(2, discount=0.5), Dense(*oracles.random_tables(2, discount=0.5))
+    tables, game = (
+        oracles.random_tables(2, discount=0.5),
+        Dense(*oracles.random_tables(2, discount=0.5)),
+    )
     state = eis.init(key, game)
     for key in jax.random.split(key, 12):  # noqa: B020
         state, _ = eis.step(key, game, state)
@@ -81,7 +99,9 @@ def test_a_part_of_your_own_needs_only_the_protocol(key):
             return self.init(key, game)
 
     tables = oracles.random_tables(4)
-    solution = EIS(regressor=jaxeis.Grid(interpolate=False), explorer=Fixed()).run(key, Dense(*tables), 50)
+    solution = EIS(regressor=jaxeis.Grid(interpolate=False), explorer=Fixed()).run(
+        key, Dense(*tables), 50
+    )
     np.testing.assert_allclose(solution.value(np.arange(6)), oracles.iterate(tables)[1], atol=1e-5)
     assert solution.converged
 

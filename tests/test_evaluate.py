@@ -28,14 +28,18 @@ def test_exploitability(key):
     game, actions = jaxeis.TabularGame(*tables), legal.argmax(1)
     fixed = np.eye(3, dtype=bool)[actions]
     high, low = (
-        oracles.iterate((p, r, discount, maximizer, np.where(free[:, None], legal, fixed), terminal))[1]
+        oracles.iterate(
+            (p, r, discount, maximizer, np.where(free[:, None], legal, fixed), terminal)
+        )[1]
         for free in (maximizer, ~maximizer)
     )
     gap = (high - low)[:5].mean()
     assert jaxeis.exploitability(key, game, actions) == (pytest.approx(gap, abs=1e-5), 0)
     assert jaxeis.exploitability(key, game, jaxeis.value_iteration(game)).mean < 1e-6
     search = jaxeis.SparseSampling(2, 8)
-    estimate = jaxeis.exploitability(key, game, lambda s: jnp.asarray(actions)[s], search, episodes=2000, steps=8)
+    estimate = jaxeis.exploitability(
+        key, game, lambda s: jnp.asarray(actions)[s], search, episodes=2000, steps=8
+    )
     assert gap > 0.1 and abs(estimate.mean - gap) < 0.02 + 3 * estimate.standard_error
 
 

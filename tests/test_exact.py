@@ -54,7 +54,8 @@ def test_puterman():
 
 
 @pytest.mark.parametrize(
-    ("reward", "discount", "expected"), [(0, 0.9, 0), (1, 0.9, 10), (1, 0, 1), (1, 0.9999, 1e4), (0, 1, 0)]
+    ("reward", "discount", "expected"),
+    [(0, 0.9, 0), (1, 0.9, 10), (1, 0, 1), (1, 0.9999, 1e4), (0, 1, 0)],
 )
 def test_degenerate_bounds_and_rounding(reward, discount, expected):
     found, solution = values(TabularGame([[[1]]], [[reward]], discount))
@@ -65,7 +66,11 @@ def test_a_slow_cycle():
     size, discount = 1500, 0.9999
     ring = sparse.csr_array((np.ones(size), (np.arange(size), (np.arange(size) - 1) % size)))
     found, solution = values(TabularGame(ring, (np.arange(size) == 0)[:, None], discount))
-    assert abs(found - discount ** np.arange(size) / (1 - discount**size)).max() <= solution.error < 1e-5
+    assert (
+        abs(found - discount ** np.arange(size) / (1 - discount**size)).max()
+        <= solution.error
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize("reward", [1, -1])
@@ -99,7 +104,9 @@ def test_gambler_ends_the_game(key):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_games_are_within_the_bound(seed):
-    tables = oracles.random_tables(seed, 12, discount=[0.5, 0.9, 0.99, 0.995][seed % 4], branching=1 + seed % 3)
+    tables = oracles.random_tables(
+        seed, 12, discount=[0.5, 0.9, 0.99, 0.995][seed % 4], branching=1 + seed % 3
+    )
     q, optimal = oracles.iterate(tables, 6000)
     for tolerance in None, 0.1:
         found, solution = values(TabularGame(*tables), tolerance=tolerance)
@@ -110,16 +117,27 @@ def test_random_games_are_within_the_bound(seed):
 
 def test_enumeration_and_policy_evaluation():
     tables = p, r, discount, _, legal, terminal = oracles.random_tables(3)
-    np.testing.assert_allclose(value_iteration(Dense(*tables)).value(np.arange(6)), oracles.iterate(tables)[1], atol=1e-5)
+    np.testing.assert_allclose(
+        value_iteration(Dense(*tables)).value(np.arange(6)), oracles.iterate(tables)[1], atol=1e-5
+    )
     policy = legal / legal.sum(1, keepdims=True)
-    expected = oracles.policy_value(p * ~terminal[:, None, None], r * ~terminal[:, None], discount, policy)
-    for game, given in (TabularGame(*tables), policy), (Dense(*tables), lambda s: jnp.asarray(policy)[s]):
-        np.testing.assert_allclose(value_iteration(game, policy=given).value(np.arange(6)), expected, atol=1e-5)
+    expected = oracles.policy_value(
+        p * ~terminal[:, None, None], r * ~terminal[:, None], discount, policy
+    )
+    for game, given in (
+        (TabularGame(*tables), policy),
+        (Dense(*tables), lambda s: jnp.asarray(policy)[s]),
+    ):
+        np.testing.assert_allclose(
+            value_iteration(game, policy=given).value(np.arange(6)), expected, atol=1e-5
+        )
     with pytest.raises(ValueError, match="legal actions"):
         value_iteration(TabularGame(*tables), policy=np.full((6, 3), 1 / 3))
 
 
-@pytest.mark.parametrize(("game", "expected"), [(games.Pig(2, (0, 1)), 4 / 7), (games.Pig(20), 0.6155585)])
+@pytest.mark.parametrize(
+    ("game", "expected"), [(games.Pig(2, (0, 1)), 4 / 7), (games.Pig(20), 0.6155585)]
+)
 def test_pig(key, game, expected):
     solution = value_iteration(game)
     assert abs(solution.value(game.initial_state(key)) - expected) <= solution.error + 5e-8 < 1e-5

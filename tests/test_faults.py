@@ -19,8 +19,13 @@ SEARCHES = {
     "gumbel": jaxeis.GumbelMCTS(1500),
 }
 every_search = pytest.mark.parametrize("search", SEARCHES.values(), ids=SEARCHES)
-LOOP = jaxeis.EIS(jaxeis.SparseSampling(1), jaxeis.Grid(6, interpolate=False), jaxeis.UniformStates(64))
-SOLVERS = {name: lambda key, game, s=s: s(key, game, table(ZERO), ALL).value for name, s in SEARCHES.items()}
+LOOP = jaxeis.EIS(
+    jaxeis.SparseSampling(1), jaxeis.Grid(6, interpolate=False), jaxeis.UniformStates(64)
+)
+SOLVERS = {
+    name: lambda key, game, s=s: s(key, game, table(ZERO), ALL).value
+    for name, s in SEARCHES.items()
+}
 SOLVERS |= {
     "exact": lambda key, game: jaxeis.value_iteration(game).value(ALL),
     "solve": lambda key, game: jaxeis.solve(key, game).value(ALL),
@@ -69,7 +74,9 @@ def test_gradients_ignore_endings_and_illegal_actions(key, search):
         scaled = game.replace(rewards=game.rewards + x[0], discount=x[1])
         return search(key, scaled, lambda s: x[2] * leaves[s], ALL).value.sum()
 
-    np.testing.assert_allclose(jax.jit(jax.grad(value))(jnp.array([0, 0.5, 1])), [2.5, 4, 0], atol=1e-5)
+    np.testing.assert_allclose(
+        jax.jit(jax.grad(value))(jnp.array([0, 0.5, 1])), [2.5, 4, 0], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["sparse", "fixed"])
@@ -91,7 +98,10 @@ def test_trouble_shows_as_nan(key, search):
 
 
 def test_solvers_name_a_malformed_state(key):
-    stuck, broken = maze({0: [(1, 0)], 1: [(2, 0)]}, 1, illegal=1), maze({3: [(2, 0), (2, np.nan)]}, 1)
+    stuck, broken = (
+        maze({0: [(1, 0)], 1: [(2, 0)]}, 1, illegal=1),
+        maze({3: [(2, 0), (2, np.nan)]}, 1),
+    )
     for solver in SOLVERS["exact"], SOLVERS["solve"]:
         with pytest.raises(ValueError, match=r"[Ss]tate 1"):
             solver(key, stuck)
@@ -118,7 +128,12 @@ class Coin(jaxeis.Game):
 
 @pytest.mark.parametrize(
     "search",
-    [jaxeis.SparseSampling(2, 64), jaxeis.FixedDepthMCTS(2, 64), jaxeis.PUCT(256), jaxeis.GumbelMCTS(256)],
+    [
+        jaxeis.SparseSampling(2, 64),
+        jaxeis.FixedDepthMCTS(2, 64),
+        jaxeis.PUCT(256),
+        jaxeis.GumbelMCTS(256),
+    ],
     ids=SEARCHES,
 )
 def test_the_planner_does_not_see_the_future(key, search):
@@ -133,11 +148,15 @@ def test_symmetries_and_batching(key, search, seed):
     game, leaves = Dense(*oracles.random_tables(seed)), np.random.default_rng(seed).normal(size=6)
     plan = search(key, game, table(leaves), ALL)
     swapped = game.replace(rewards=-4 * game.rewards, movers=~game.movers)
-    np.testing.assert_allclose(search(key, swapped, table(-4 * leaves), ALL).value, -4 * plan.value, atol=0.02)
+    np.testing.assert_allclose(
+        search(key, swapped, table(-4 * leaves), ALL).value, -4 * plan.value, atol=0.02
+    )
     others = search(key, game, table(leaves), [0, 3, 3, 5, 4, 1])
     np.testing.assert_allclose(others.q[::4], plan.q[::4], atol=1e-6)
     order = np.array([2, 0, 1])
-    relabelled = game.replace(p=game.p[:, order], rewards=game.rewards[:, order], allowed=game.allowed[:, order])
+    relabelled = game.replace(
+        p=game.p[:, order], rewards=game.rewards[:, order], allowed=game.allowed[:, order]
+    )
     other = search(key, relabelled, table(leaves), ALL)
     if isinstance(search, jaxeis.SparseSampling):
         np.testing.assert_allclose(other.q, plan.q[:, order], atol=1e-5)
@@ -152,7 +171,9 @@ def test_searches_agree_with_value_iteration(key, search, seed):
     np.testing.assert_allclose(plan.value, oracles.iterate(tables)[1], atol=0.04)
 
 
-@pytest.mark.parametrize("search", [jaxeis.SparseSampling(1), jaxeis.PUCT(64)], ids=["sparse", "puct"])
+@pytest.mark.parametrize(
+    "search", [jaxeis.SparseSampling(1), jaxeis.PUCT(64)], ids=["sparse", "puct"]
+)
 def test_piglet(key, search):
     game = Pig(2, (0, 1))
     plan = search(key, game, jaxeis.value_iteration(game).value, game.initial_state(key))

@@ -15,7 +15,10 @@ from .small import Dense, table
 def test_plain_visits_are_those_of_mctx(foreign, key, rule):
     """On a random deterministic game with endings and repeated moves."""
     rng, size = np.random.default_rng(0), 200
-    after, rewards = jnp.asarray(rng.integers(size, size=(size, 5))), jnp.asarray(rng.normal(size=(size, 5)))
+    after, rewards = (
+        jnp.asarray(rng.integers(size, size=(size, 5))),
+        jnp.asarray(rng.normal(size=(size, 5))),
+    )
     signs, ends = jnp.asarray(rng.choice([-1.0, 1.0], size)), jnp.arange(size) >= 180
     values, logits = jnp.asarray(rng.normal(size=size)), jnp.asarray(rng.normal(size=(size, 5)))
 
@@ -31,16 +34,24 @@ def test_plain_visits_are_those_of_mctx(foreign, key, rule):
     def expand(_params, _key, a, s):
         t = jnp.where(ends[s], s, after[s, a])
         reward, discount = ~ends[s] * signs[s] * rewards[s, a], 0.9 * ~ends[t] * signs[s] * signs[t]
-        return mctx.RecurrentFnOutput(reward=reward, discount=discount, prior_logits=logits[t], value=signs[t] * values[t]), t
+        return mctx.RecurrentFnOutput(
+            reward=reward, discount=discount, prior_logits=logits[t], value=signs[t] * values[t]
+        ), t
 
     states = jnp.arange(64)
-    root = mctx.RootFnOutput(prior_logits=logits[:64], value=(signs * values)[:64], embedding=states)
+    root = mctx.RootFnOutput(
+        prior_logits=logits[:64], value=(signs * values)[:64], embedding=states
+    )
     if rule == "puct":
         ours = jaxeis.PUCT(50, plain=True)
-        theirs = jax.jit(lambda: mctx.muzero_policy(None, key, root, expand, 50, dirichlet_fraction=0.0))()
+        theirs = jax.jit(
+            lambda: mctx.muzero_policy(None, key, root, expand, 50, dirichlet_fraction=0.0)
+        )()
     else:
         ours = jaxeis.GumbelMCTS(50, plain=True)
-        theirs = jax.jit(lambda: mctx.gumbel_muzero_policy(None, key, root, expand, 50, gumbel_scale=0.0))()
+        theirs = jax.jit(
+            lambda: mctx.gumbel_muzero_policy(None, key, root, expand, 50, gumbel_scale=0.0)
+        )()
     plan = ours(key, Graph(), lambda s: values[s], states, lambda s: logits[s])
     np.testing.assert_array_equal(plan.visits, theirs.search_tree.summary().visit_counts)
     np.testing.assert_allclose(plan.policy, theirs.action_weights, atol=1e-3)
@@ -120,4 +131,6 @@ def test_a_shared_network_runs_once_for_each_node(key):
         lines = run.lower(np.zeros((3, 9), np.int8)).compile().as_text().splitlines()
         return sum(" dot(" in line for line in lines)
 
-    assert products(lambda s: network(s)[0], lambda s: network(s)[1]) == products(network, None) <= 2
+    assert (
+        products(lambda s: network(s)[0], lambda s: network(s)[1]) == products(network, None) <= 2
+    )

@@ -30,7 +30,10 @@ class Plane(jaxeis.Game):
 
 class Small(nnx.Module):
     def __init__(self):
-        self.first, self.last = nnx.Linear(2, 32, rngs=nnx.Rngs(0)), nnx.Linear(32, 3, rngs=nnx.Rngs(1))
+        self.first, self.last = (
+            nnx.Linear(2, 32, rngs=nnx.Rngs(0)),
+            nnx.Linear(32, 3, rngs=nnx.Rngs(1)),
+        )
 
     def __call__(self, x):
         output = self.last(jnp.tanh(self.first(x)))
@@ -93,13 +96,17 @@ def test_cell_averages_of_a_million_samples():
     values = 100 + points[:, 0]
     value, _ = fit(jaxeis.Grid((2, 1), (0, 1), interpolate=False), points, values)
     left = points[:, 0] < 0.5
-    np.testing.assert_allclose(value([[0.1, 0, 1], [0.9, 0, 1]]), [values[left].mean(), values[~left].mean()], rtol=1e-5)
+    np.testing.assert_allclose(
+        value([[0.1, 0, 1], [0.9, 0, 1]]), [values[left].mean(), values[~left].mean()], rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize(("count", "dimensions"), [(9, 1), (1001, 2), (500, 5), (300, 32)])
 def test_neighbours_are_exact(count, dimensions):
     points, queries = np.random.default_rng(0).normal(size=(2, count, dimensions))
-    found = jax.jit(lambda p, q: jax.vmap(lambda x: Index.of(p).nearest(x, 5)[1])(q))(points, 2 * queries)
+    found = jax.jit(lambda p, q: jax.vmap(lambda x: Index.of(p).nearest(x, 5)[1])(q))(
+        points, 2 * queries
+    )
     np.testing.assert_array_equal(found, KDTree(points).query(2 * queries, 5)[1])
 
 

@@ -30,7 +30,9 @@ def test_choice_noise_is_summed_exactly(key, seed):
 @pytest.mark.parametrize("independent", [False, True])
 def test_sampled_choice_is_unbiased(key, independent):
     tables, leaves = oracles.random_tables(1), np.arange(6.0)
-    plan = SparseSampling(1, 2, independent=independent)(key, Dense(*tables), table(leaves), [0] * 8000)
+    plan = SparseSampling(1, 2, independent=independent)(
+        key, Dense(*tables), table(leaves), [0] * 8000
+    )
     legal = tables[4][0]
     expected = oracles.backup(*tables, leaves)[0][0]
     np.testing.assert_allclose(np.asarray(plan.q)[:, legal].mean(0), expected[legal], atol=0.04)
@@ -51,7 +53,9 @@ def test_gradients_match_finite_differences(key):
     @jax.jit
     def total(x):
         game = CaseStudy(discount=x[0], std=x[1])
-        return SparseSampling(2, 8)(key, game, lambda s: x[2] * s**2, jnp.array([0.3, -0.7]) * x[3]).value.sum()
+        return SparseSampling(2, 8)(
+            key, game, lambda s: x[2] * s**2, jnp.array([0.3, -0.7]) * x[3]
+        ).value.sum()
 
     x = jnp.array([0.8, 0.3, 1.5, 1.0])
     differences = [(total(x + step) - total(x - step)) / 2e-3 for step in 1e-3 * np.eye(4)]

@@ -17,7 +17,8 @@ def test_the_oracle_has_the_published_values():
 
 
 @pytest.mark.parametrize(
-    ("discount", "std", "tolerance"), [(0.8, 1, 0.01), (0.8, 1, 0.001), (0.95, 0.3, 0.02), (0, 1, 0.01)]
+    ("discount", "std", "tolerance"),
+    [(0.8, 1, 0.01), (0.8, 1, 0.001), (0.95, 0.3, 0.02), (0, 1, 0.01)],
 )
 def test_case_study(key, discount, std, tolerance):
     solution = solve(key, games.CaseStudy(discount, std), tolerance)
@@ -60,7 +61,11 @@ def test_showcase_showdown(key):
 
 def test_unbounded_noise(key):
     solution, x = solve(key, Drift(gain=0.9, std=0.5, discount=0.8), 0.1), np.linspace(-1, 1, 41)
-    assert abs(solution.value(x) - oracles.linear_quadratic(x, 0.9, 0.5, 0.8)).max() <= solution.error <= 0.1
+    assert (
+        abs(solution.value(x) - oracles.linear_quadratic(x, 0.9, 0.5, 0.8)).max()
+        <= solution.error
+        <= 0.1
+    )
 
 
 def test_discount_one_without_an_end_never_converges(key):

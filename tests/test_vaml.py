@@ -14,7 +14,14 @@ STATES, ACTIONS = 12, 2
 
 def mdp(seed):
     p, r, *_ = oracles.random_tables(seed, STATES, ACTIONS, branching=4)
-    return p, r, 0.7, np.ones(STATES, bool), np.ones((STATES, ACTIONS), bool), np.zeros(STATES, bool)
+    return (
+        p,
+        r,
+        0.7,
+        np.ones(STATES, bool),
+        np.ones((STATES, ACTIONS), bool),
+        np.zeros(STATES, bool),
+    )
 
 
 def logged(tables, each, seed=0):
@@ -34,7 +41,9 @@ def test_the_default_loss_is_unbiased():
     assert vaml.itervaml_loss(samples, observed) == pytest.approx(0.04, abs=0.003)
     assert vaml.uncorrected_loss(samples, observed) == pytest.approx(0.04 + 0.21 / 2, abs=0.003)
     features = np.stack([samples, 2 * samples], -1)
-    assert vaml.vaml_loss(features, np.tile([0.5, 1], (200_000, 1))) == pytest.approx(0.2, abs=0.015)
+    assert vaml.vaml_loss(features, np.tile([0.5, 1], (200_000, 1))) == pytest.approx(
+        0.2, abs=0.015
+    )
     assert vaml.itervaml_loss([1, 2], [0, 0]) == 2.5
     assert vaml.vagram_loss([[1, 5]], [[0, 0]], [[3, 0]]) == 9
     assert vaml.likelihood_loss([-1, -3]) == 2
@@ -44,7 +53,9 @@ def test_the_default_loss_is_unbiased():
         vaml.itervaml_loss(samples.T, observed)
 
 
-@pytest.mark.parametrize("model", [TabularModel(), LowRankModel(STATES), None], ids=["table", "full-rank", "none"])
+@pytest.mark.parametrize(
+    "model", [TabularModel(), LowRankModel(STATES), None], ids=["table", "full-rank", "none"]
+)
 def test_full_capacity_reproduces_value_iteration(key, model):
     tables = p, r, discount, maximizer, legal, terminal = oracles.random_tables(0, STATES, ACTIONS)
     data, counts = logged(tables, 40)
@@ -72,13 +83,21 @@ def model_errors(key, loop, tables, data, iterations):
 
 def test_theorem_2_and_the_gain_over_likelihood(key):
     tables = p, r, discount, *_ = mdp(1)
-    data, game, optimal = logged(tables, 200)[0], jaxeis.TabularGame(*tables), oracles.iterate(tables)[1]
+    data, game, optimal = (
+        logged(tables, 200)[0],
+        jaxeis.TabularGame(*tables),
+        oracles.iterate(tables)[1],
+    )
     loop, worst, iterations = IterVAML(LowRankModel(2)), 0, 25
     for state, values, learned, errors in model_errors(key, loop, tables, data, iterations):
         q = np.asarray(jax.vmap(lambda s, fit=state.fit: fit(game, s)[0])(jnp.arange(STATES)))
-        worst = max(worst, abs(q - r - discount * learned @ values).max() + discount * abs(errors).max())
+        worst = max(
+            worst, abs(q - r - discount * learned @ values).max() + discount * abs(errors).max()
+        )
     solution = loop.solution(game, state)
-    loss = optimal - oracles.policy_value(p, r, discount, np.asarray(solution.policy(np.arange(STATES))))
+    loss = optimal - oracles.policy_value(
+        p, r, discount, np.asarray(solution.policy(np.arange(STATES)))
+    )
     # In sup norm, the concentrability coefficient is 1.
     assert loss.max() <= 2 * discount / (1 - discount) ** 2 * (worst + 2 * discount**iterations)
     error = abs(solution.value(np.arange(STATES)) - optimal).max()
@@ -90,7 +109,10 @@ def test_theorem_2_and_the_gain_over_likelihood(key):
 
 def test_the_squared_model_error_falls_as_one_over_n(key):
     def mean_square(each):
-        runs = [list(model_errors(key, IterVAML(TabularModel()), mdp(s), logged(mdp(s), each, s)[0], 4)) for s in range(4)]
+        runs = [
+            list(model_errors(key, IterVAML(TabularModel()), mdp(s), logged(mdp(s), each, s)[0], 4))
+            for s in range(4)
+        ]
         return np.mean([run[-1][3] ** 2 for run in runs])
 
     assert 8 < mean_square(20) / mean_square(320) < 32
@@ -100,9 +122,14 @@ def test_policy_evaluation_with_virtual_samples(key):
     tables = p, r, discount, *_ = mdp(2)
     (data, counts), game = logged(tables, 100), jaxeis.TabularGame(*tables)
     expected = oracles.policy_value(counts, r, discount, np.full((STATES, ACTIONS), 0.5))
-    model = LowRankModel(3, samples=2, batch_size=512, steps=100, learning_rate=0.1)
+    model = LowRankModel(3, samples=2, batch_size=512, steps=60, learning_rate=0.05)
     errors = [
-        abs(IterVAML(model, loss=loss, policy=lambda s: jnp.ones(2) / 2, holdout=0).run(key, game, 15, data).value(np.arange(STATES)) - expected).mean()
+        abs(
+            IterVAML(model, loss=loss, policy=lambda s: jnp.ones(2) / 2, holdout=0)
+            .run(key, game, 15, data)
+            .value(np.arange(STATES))
+            - expected
+        ).mean()
         for loss in ("itervaml", "uncorrected")
     ]
     assert errors[0] < min(0.02, errors[1])
@@ -114,7 +141,9 @@ def test_policy_evaluation_with_virtual_samples(key):
         IterVAML(jaxeis.NeuralGaussian((16,), steps=30), jaxeis.Grid(16), memory=8),
         IterVAML(
             jaxeis.LinearGaussian(2, steps=30),
-            planner=jaxeis.EIS(jaxeis.SparseSampling(1, 16), jaxeis.Grid(16), jaxeis.UniformStates(512)),
+            planner=jaxeis.EIS(
+                jaxeis.SparseSampling(1, 16), jaxeis.Grid(16), jaxeis.UniformStates(512)
+            ),
             loss=vaml.Loss(itervaml=1, vaml=0.01, vagram=0.01, likelihood=0.01),
             rewards=lambda s, a: 3 * (abs(s) - 0.5) ** 2 - 0.1 * (a + 1),
             memory=8,

@@ -12,7 +12,9 @@ ITERATIONS = 40
 
 
 def loop(mesh=None):
-    return jaxeis.EIS(jaxeis.SparseSampling(1, 8), jaxeis.Grid(8), jaxeis.UniformStates(251), mesh=mesh)
+    return jaxeis.EIS(
+        jaxeis.SparseSampling(1, 8), jaxeis.Grid(8), jaxeis.UniformStates(251), mesh=mesh
+    )
 
 
 def run(checkpoint=None, mesh=None, iterations=ITERATIONS):

@@ -57,7 +57,9 @@ class GymnaxGame(Game):
             keys = many_keys(key, 1 + len(self.box))
             state = self.initial_state(keys[0])
             fields = {
-                name: jax.random.uniform(key, low.shape, jnp.result_type(getattr(state, name)), low, high)
+                name: jax.random.uniform(
+                    key, low.shape, jnp.result_type(getattr(state, name)), low, high
+                )
                 for key, (name, (low, high)) in zip(keys[1:], self.box.items(), strict=True)
             }
             return state.replace(**fields)

@@ -66,7 +66,7 @@ def geometric(quick: bool) -> None:
 
 
 class Cube(jaxeis.Game):
-    """Noisy rewards on the unit cube, built backwards from V* = mean |sin 3(x - 0.4)|, with kinks."""
+    """Noisy rewards on the unit cube, built from V* = mean |sin 3(x - 0.4)|, with kinks."""
 
     dimensions: int
     discount: float = 0.5

@@ -138,7 +138,10 @@ def tasks(quick: bool) -> None:
         if not quick and installed("rejax"):
             setup, times = in_fresh_process(_ppo, name, 3)
             theirs, reached = setup + np.median([t for t, _ in times]), sum(r for _, r in times)
-            figure = f"{theirs:.1f} s, {reached} of 3 seeds reaching it in 300,000 steps; {theirs / seconds:.1f}x"
+            figure = (
+                f"{theirs:.1f} s, {reached} of 3 seeds reaching it in 300,000 steps; "
+                f"{theirs / seconds:.1f}x"
+            )
             report("  PPO", figure, f"{target}x", theirs >= target * seconds)
 
 

@@ -85,7 +85,10 @@ def tables(quick: bool) -> None:
         )
         best = min(timing.warm for timing in peers)
         assert abs(ours.result.value(np.arange(states)) - peers[0].result).max() < 2 * TOLERANCE
-        figure = f"{ours.warm:.3g} s (first {ours.first:.3g}); QuantEcon {best:.3g} s (first {peers[0].first:.3g})"
+        figure = (
+            f"{ours.warm:.3g} s (first {ours.first:.3g}); "
+            f"QuantEcon {best:.3g} s (first {peers[0].first:.3g})"
+        )
         if states == 10**5:
             tracemalloc.start()
             jaxeis.value_iteration(game, TOLERANCE)

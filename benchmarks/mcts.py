@@ -27,7 +27,10 @@ def _compare(board, label, rule, roots, simulations, target):
         f"{run.memory_analysis().temp_size_in_bytes / 1e6:.1f}" for _, run in built
     )
     ratio, rate = theirs.warm / ours.warm, roots * simulations / ours.warm / 1e3
-    figure = f"{rate:.0f} k/s, {ratio:.1f}x; compiles in {built[0][0]:.1f} s against {built[1][0]:.1f}; {memory} MB"
+    figure = (
+        f"{rate:.0f} k/s, {ratio:.1f}x; "
+        f"compiles in {built[0][0]:.1f} s against {built[1][0]:.1f}; {memory} MB"
+    )
     report(f"{label}, {rule}, {roots} x {simulations}", figure, f"{target}x", ratio >= target)
 
 
@@ -173,7 +176,10 @@ def stochastic(quick: bool) -> None:
         )
         simulations = 8 if quick else int(0.7 * 512 * peer.warm / pilot.warm)
         (ours,) = race(lambda s=search(simulations): s(KEY, game, leaf, states).value, repeats=2)
-        figure = f"{error(ours.result):.3f} in {ours.warm:.2f} s, against {error(peer.result):.3f} in {peer.warm:.2f} s"
+        figure = (
+            f"{error(ours.result):.3f} in {ours.warm:.2f} s, "
+            f"against {error(peer.result):.3f} in {peer.warm:.2f} s"
+        )
         report(
             f"case study RMSE, {rule}",
             figure,

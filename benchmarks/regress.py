@@ -1,5 +1,7 @@
 """The regressors: accuracy inside EIS, and speed beside plain Optax, SciPy and scikit-learn."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,8 +38,7 @@ def accuracy(quick: bool) -> None:
 
 def perceptron(sizes):
     return [
-        (0.1 * jax.random.normal(KEY, (m, n)), jnp.zeros(n))
-        for m, n in zip(sizes, sizes[1:], strict=False)
+        (0.1 * jax.random.normal(KEY, (m, n)), jnp.zeros(n)) for m, n in itertools.pairwise(sizes)
     ]
 
 
@@ -105,7 +106,7 @@ def neighbors(quick: bool) -> None:
             repeats=3,
         )
         assert (ours.result == scipy.result).mean() > 0.999
-        times = [f"{x.warm / count * 1e6:.1f}" for x in (ours, scipy, sklearn)]
+        times = [f"{t.warm / count * 1e6:.1f}" for t in (ours, scipy, sklearn)]
         report(
             f"8 of {count} points in {dimensions} dimensions",
             "{} µs a query; SciPy {}; scikit-learn {}".format(*times),

@@ -46,7 +46,10 @@ def honesty(quick: bool) -> None:
         )
         ratios.append(solution.error / oracles.case_error(solution.value, discount, std))
     covered, median = np.mean(np.array(ratios) >= 1), np.median(ratios)
-    figure = f"at least the truth in {covered:.0%}; {min(ratios):.1f} times it at least, {median:.1f} at the median"
+    figure = (
+        f"at least the truth in {covered:.0%}; "
+        f"{min(ratios):.1f} times it at least, {median:.1f} at the median"
+    )
     report("Solution.error", figure, "95%, 5", covered >= 0.95 and median <= 5)
 
 

@@ -82,7 +82,8 @@ def inputs(quick: bool) -> None:
         rate = search.cost(game, len(states["time"])).transitions / ours.warm / 1e6
         report(
             name,
-            f"{rate:.0f} M/s, {theirs.warm / ours.warm:.1f}x; first call {ours.first:.1f} s against {theirs.first:.1f}",
+            f"{rate:.0f} M/s, {theirs.warm / ours.warm:.1f}x; "
+            f"first call {ours.first:.1f} s against {theirs.first:.1f}",
         )
 
 

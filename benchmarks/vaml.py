@@ -72,7 +72,10 @@ def four_rooms(quick: bool) -> None:
         ]
         figure = f"{interval([share(game, s) for s in solutions])} of the optimal return"
         if rank:
-            figure += f"; frozen, with the goal moved, {interval([share(moved, frozen(s.model)) for s in solutions])}"
+            figure += (
+                "; frozen, with the goal moved, "
+                f"{interval([share(moved, frozen(s.model)) for s in solutions])}"
+            )
         report(f"Four Rooms, {f'rank {rank}, {loss}' if rank else 'fitted Q-iteration'}", figure)
 
 
@@ -195,9 +198,13 @@ def distractors(quick: bool) -> None:
             0.5 if size else 1,
         )
         figure = "; ".join(f"{name} {interval(x)}" for name, x in losses.items())
-        figure += f"; paired gain {interval(np.subtract(losses['likelihood'], losses['itervaml']))}; ratio {ratio:.2f}"
+        figure += (
+            f"; paired gain {interval(np.subtract(losses['likelihood'], losses['itervaml']))}; "
+            f"ratio {ratio:.2f}"
+        )
         report(
-            f"{'Cart, lost return' if isinstance(base, Cart) else 'case study, value RMSE'}, {size} distractors",
+            f"{'Cart, lost return' if isinstance(base, Cart) else 'case study, value RMSE'}, "
+            f"{size} distractors",
             figure,
             str(target),
             ratio <= target,

@@ -48,7 +48,7 @@ def page() -> str:
             continue
         lines += _entry(name, thing, "##")
         for method in METHODS if inspect.isclass(thing) else []:
-            if getattr(vars(thing).get(method), "__doc__", None):
+            if callable(found := vars(thing).get(method)) and found.__doc__:
                 lines += _entry(f"{name}.{method}", getattr(thing, method), "###")
     return "\n\n".join(lines) + "\n"
 

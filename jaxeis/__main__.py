@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _game(name: str) -> Game:
     if name in BUNDLED:
-        return BUNDLED[name]()  # type: ignore[operator]
+        return BUNDLED[name]()
     if ":" not in name:
         raise ValueError(
             f"Unknown game {name!r}; choose {', '.join(BUNDLED)}, or give module:Class."

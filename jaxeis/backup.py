@@ -29,7 +29,7 @@ class Successor(NamedTuple):
 class Branches(NamedTuple):
     """How an expectation over successors is taken: `count` draws, or an exact sum."""
 
-    count: Any  # type: ignore[assignment]
+    count: Any
     exact: bool
 
     @staticmethod

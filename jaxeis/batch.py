@@ -21,27 +21,28 @@ def on_cpu() -> bool:
 
 def as_states(game: Game, states: State) -> tuple[State, tuple[int, ...]]:
     """States as arrays of the game's dtypes, and their batch shape."""
-    specs, structure = jax.tree.flatten(spec := rules.state_spec(game))
+    spec = rules.state_spec(game)
+    structure: Any = jax.tree.structure(spec)
     expected = f"One state of {type(game).__name__} is {{}}, after any batch axes"
     try:
         given = structure.flatten_up_to(states)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{expected.format(rules.describe(spec))}: {error}") from None
     leaves, batches = [], set()
-    for leaf, like in zip(given, specs, strict=True):
+    for leaf, like in zip(given, jax.tree.leaves(spec), strict=True):
         if not isinstance(leaf, Array):
             leaf = np.asarray(leaf) if is_concrete(leaf) else jnp.asarray(leaf)
         if leaf.dtype != like.dtype:
             cast = leaf.astype(like.dtype)
             if not jnp.issubdtype(like.dtype, jnp.inexact) and not _lossless(leaf, cast):
                 raise TypeError(
-                    f"{expected.format(rules.describe(spec))}; these {leaf.dtype} values do not fit."
+                    f"{expected.format(rules.describe(spec))}; these {leaf.dtype} do not fit."
                 )
             leaf = cast
         rank = leaf.ndim - like.ndim
         batches.add(leaf.shape[:rank] if rank >= 0 and leaf.shape[rank:] == like.shape else None)
         leaves.append(leaf)
-    states, batch = structure.unflatten(leaves), batches.pop()
+    states, batch = jax.tree.unflatten(structure, leaves), batches.pop()
     if batches or batch is None:
         raise ValueError(f"{expected.format(rules.describe(spec))}; got {rules.describe(states)}.")
     return states, batch
@@ -188,7 +189,7 @@ def broadcast_map(function: Callable[..., Any], rank: int, *arguments: Any) -> A
 
     def over(depth: int, *parts: Array) -> Any:
         if depth == rank:
-            return function(*structure.unflatten(parts))
+            return function(*jax.tree.unflatten(structure, parts))
         axes = [None if len(x) == 1 else 0 for x in parts]
         parts = tuple(x[0] if len(x) == 1 else x for x in parts)
         if 0 not in axes:

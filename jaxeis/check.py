@@ -100,7 +100,9 @@ def _episodes(key: Array, game: Game) -> dict[str, Any]:
         return (after.state, live & ~after.ended), seen
 
     def move_all(carry: Any, step: Array) -> Any:
-        return jax.vmap(move)(*carry, Seed.of(key).child(step).child(jnp.arange(STATES)))
+        return jax.vmap(move)(
+            carry[0], carry[1], Seed.of(key).child(step).child(jnp.arange(STATES))
+        )
 
     jax.eval_shape(lambda: rules.sample(key, game, 1, initial=True))
     states = rules.sample(key, game, STATES)

@@ -108,7 +108,7 @@ def _encode(value: Any, arrays: list[np.ndarray], seen: dict[int, Any]) -> Any:
     if type(value) is dict and all(isinstance(name, str) for name in value):
         return {"dict": each(value.items())}
     if _is_ours(value) and isinstance(value, Struct):
-        traced, static = value._layout  # type: ignore[attr-defined]
+        traced, static = value._layout
         fields = each((name, getattr(value, name)) for name in traced)
         return {"class": type(value).__name__, "fields": fields, "static": each(static)}
     if _is_ours(value):
@@ -138,7 +138,7 @@ def _decode(node: Any, arrays: list[np.ndarray], parts: Any) -> Any:
     if "array" in node:
         array, device = arrays[node["array"]], node["device"]
         if isinstance(device, str):
-            return jax.random.wrap_key_data(array, impl=device)
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=device)
         if device and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             raise CheckpointError(
                 "It was saved with 64-bit arrays; enable jax_enable_x64 to load it."
@@ -160,7 +160,9 @@ def _decode(node: Any, arrays: list[np.ndarray], parts: Any) -> Any:
             leaves, structure = jax.tree.flatten(part)
             if isinstance(part, Game) and list(map(np.shape, leaves)) != list(map(np.shape, saved)):
                 continue
-            return structure.unflatten(saved.pop(0) if _is_array(x) else x for x in leaves)
+            return jax.tree.unflatten(
+                structure, [saved.pop(0) if _is_array(x) else x for x in leaves]
+            )
     name, settings, _ = node["yours"]
     raise CheckpointError(
         f"It needs the code of a matching {name} with {dict(settings)}. Pass that after the path, "
@@ -300,7 +302,7 @@ class Checkpoint:
             raise CheckpointError(
                 f"{newest} is from a run with another key, game or settings; use a new folder."
             )
-        return structure.unflatten(saved["leaves"]), saved["history"]
+        return jax.tree.unflatten(structure, saved["leaves"]), saved["history"]
 
     def write(self, iteration: int, identity: Any, state: Any, history: dict[str, Any]) -> None:
         path = Path(self.folder) / f"iteration-{iteration:09d}"

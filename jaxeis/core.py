@@ -42,7 +42,7 @@ class Game(Struct):
         annotations = inspect.get_annotations(cls)
         for name in (annotations.keys() & vars(Game).keys()) - vars(cls).keys():
             setattr(cls, name, dataclasses.field())  # required: the defaults above do not apply
-        inherited = "discount" in cls.__dataclass_fields__  # type: ignore[attr-defined]
+        inherited = "discount" in cls.__dataclass_fields__
         if "discount" in annotations:
             annotations["discount"] = float
         elif not inherited and not isinstance(cls.discount, property):
@@ -94,7 +94,11 @@ class Game(Struct):
 
     def features(self, state: State) -> Any:
         """The vector that regressors see. Default: the flattened state."""
-        return jnp.concatenate([jnp.ravel(x).astype(float) for x in jax.tree.leaves(state)])
+        return flatten(state)
+
+
+def flatten(state: State) -> Array:
+    return jnp.concatenate([jnp.ravel(x).astype(float) for x in jax.tree.leaves(state)])
 
 
 def overrides(game: Game, method: str) -> bool:

@@ -46,7 +46,7 @@ class Discretization:
     lattice: Lattice
     states: State
     alias: np.ndarray  # the finite state of each node
-    table: Table
+    table: Any  # a `Table`, once simulated
     transitions: int
 
     @property
@@ -58,8 +58,8 @@ class Discretization:
         """The original's value, interpolated from `values` [S + 1]. Default: the optimal ones."""
         if values is None:
             values = solve_table(self.table, float(self.original.discount), 1e-7, 10_000).values
-        table = np.asarray(values)[self.alias, None].astype(jnp.result_type(float))
-        return Value(self.original, Surface(self.lattice, table, overhang=OVERHANG))  # type: ignore[arg-type]
+        table = jnp.asarray(np.asarray(values)[self.alias, None].astype(jnp.result_type(float)))
+        return Value(self.original, Surface(self.lattice, table, overhang=OVERHANG))
 
     def read(self, values: np.ndarray, states: State) -> np.ndarray:
         """`self.value(values)(states)` on the host, with no compilation for a new size."""
@@ -127,7 +127,7 @@ def place(game: Game, region: Region, cells: int) -> Discretization:
         states.append(batch.take(nodes, valid))
         count += valid.sum()
     alias = np.concatenate(aliases) % (count + 1)
-    return Discretization(game, lattice, batch.concatenate(states), alias, None, 0)  # type: ignore[arg-type]
+    return Discretization(game, lattice, batch.concatenate(states), alias, None, 0)
 
 
 def _nearest(marked: np.ndarray) -> np.ndarray:
@@ -149,7 +149,7 @@ def _project(game: Game, scale: Array, items: Any) -> State:
         free = [k for k, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
 
         def state(values: dict[int, Array]) -> State:
-            return structure.unflatten(values.get(k, x) for k, x in enumerate(leaves))
+            return jax.tree.unflatten(structure, [values.get(k, x) for k, x in enumerate(leaves)])
 
         def descend(_: int, values: dict[int, Array]) -> dict[int, Array]:
             # Gauss-Newton, one leaf at a time, with the step length that is best to first order.
@@ -267,8 +267,9 @@ def simulate(key: Array, finite: Discretization, width: int) -> Discretization:
     entries = rows.data, rows.indices, np.concatenate([[0], lengths.cumsum()])
     table = Table.checked(
         sparse.csr_array(entries, (lengths.size, count + 1)),
-        *(np.pad(x, ((0, 0), (0, 1))) for x in (rewards, legal)),
-        np.append(maximizer, True),  # type: ignore[call-arg]
+        np.pad(rewards, ((0, 0), (0, 1))),
+        np.pad(legal, ((0, 0), (0, 1))),
+        np.append(maximizer, True),
         np.arange(count + 1) == count,
         float(np.finfo(jnp.result_type(float)).eps) / 2,
         functools.partial(rules.show_state, finite.states),

@@ -27,7 +27,7 @@ class EISState(NamedTuple):
         model: The regressor's fit.
         memory: The explorer's.
         examples: The recent labelled states, with `replay`; else None.
-        count: Transitions so far, as two digits of base 2**30.
+        spent: Transitions so far, as two digits of base 2**30.
         finite: Whether every target so far was finite.
     """
 
@@ -35,7 +35,7 @@ class EISState(NamedTuple):
     memory: Any
     examples: Examples | None
     iteration: Array
-    count: Array
+    spent: Array
     finite: Array
 
 
@@ -104,7 +104,7 @@ class EIS(Struct):
         if state.examples is not None:
             examples = jax.tree.map(self._remember(state.iteration), state.examples, examples)
         model = self.regressor.fit(keys[2], game, state.model, examples)
-        count = add_count(state.count, explored.transitions + plan.transitions)
+        count = add_count(state.spent, explored.transitions + plan.transitions)
         info = {
             "change": abs(targets - value(explored.states)).max(),
             "fit": abs(targets - Value(game, model)(explored.states)).max(),
@@ -129,10 +129,10 @@ class EIS(Struct):
         """The value and policy in a state, with their error estimated from fresh transitions."""
         value, policy = Value(game, state.model), Policy(game, state.model)
         error, calls = estimate_error(key, game, value, policy)
-        error = jnp.where(state.finite, error, jnp.nan)
+        error = error + jnp.where(state.finite, 0, jnp.nan)
         return Solution(
-            value, policy, error, error <= tolerance, read_count(state.count, calls), {}
-        )  # type: ignore[arg-type]
+            value, policy, error, error <= tolerance, read_count(state.spent, calls), {}
+        )
 
     def run(
         self,

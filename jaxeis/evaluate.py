@@ -18,6 +18,7 @@ from .functions import Policy, Value, as_pytree, guide, policy_chances
 from .search import Search
 from .seeds import Seed, as_key, pick, split
 from .struct import Struct
+from .tabular import TabularGame
 
 
 class Estimate(NamedTuple):
@@ -181,19 +182,19 @@ def exploitability(
         )
         if not (high.converged and low.converged):
             return Estimate(np.inf, 0.0)
-        if reached.prints is None:
-            weights = np.asarray(game.initial, float)  # type: ignore[attr-defined]
+        if isinstance(game, TabularGame):
+            weights = np.asarray(game.initial, np.float64)
             gaps = np.asarray(high.value(reached.states) - low.value(reached.states))
             return Estimate(float(gaps @ weights / weights.sum()), 0.0)
         starts = rules.sample(as_key(key), game, 4096, initial=True)
         gaps = np.asarray(high.value(starts) - low.value(starts), float)
         return Estimate(float(gaps.mean()), float(gaps.std() / len(gaps) ** 0.5))
     fixed = _player(game, policy)
-    high, low = (
+    most, least = (
         play(key, _Against(game, fixed, side), search, episodes=episodes, steps=steps).returns
         for side in (True, False)
     )
-    return Estimate((high - low).mean(), (high - low).std(ddof=1) / math.sqrt(episodes))
+    return Estimate((most - least).mean(), (most - least).std(ddof=1) / math.sqrt(episodes))
 
 
 def bellman_residual(key: Array, game: Game, value: Any, states: State, width: int = 256) -> Array:
@@ -218,7 +219,7 @@ def _residual(key: Array, game: Game, guide: Any, states: State, shape: Any, wid
 @functools.partial(jax.jit, static_argnames=("probes", "width"))
 def estimate_error(
     key: Array, game: Game, value: Value, policy: Policy, probes: int = 1024, width: int = 128
-) -> tuple[Array, Array]:
+) -> tuple[Any, Any]:
     """An estimate of a value's sup-norm error, and the simulator calls that it took.
 
     It is the largest Bellman residual times the horizon: 1 / (1 - discount), or at discount 1

@@ -24,9 +24,9 @@ class Lookup(Struct):
     `prints` holds the states' fingerprints, or is None where states are indices.
     """
 
-    prints: Array | None
-    values: Array
-    policy: Array
+    prints: Any
+    values: Any
+    policy: Any
 
     def __call__(self, game: Game, state: State) -> tuple[Array, Array]:
         if self.prints is None:
@@ -73,7 +73,7 @@ def finite_form(game: Game, starts: State = None, max_states: int | None = None)
     if not is_concrete(game):
         raise TypeError("Exact solutions run on the host, so not under jit, vmap or grad; use EIS.")
     if isinstance(game, TabularGame):
-        return Reached(game.table(), np.arange(game.num_states, dtype=np.int32), None, 0)  # type: ignore[arg-type]
+        return Reached(game.table(), np.arange(game.num_states, dtype=np.int32), None, 0)
     limit = max_states or min(MAX_STATES, 2**26 // rules.state_size(game))
     return enumerate_states(game, int(limit), starts)
 
@@ -136,7 +136,7 @@ def solve_reached(
     else:
         message = f"the tolerance is below the rounding of {dtype} values"
     policy = solved.actions.astype(np.int32) if chances is None else chances.T.astype(dtype)
-    model = Lookup(reached.prints, solved.values.astype(dtype), policy)  # type: ignore[arg-type]
+    model = Lookup(reached.prints, solved.values.astype(dtype), policy)
     history = {"residual": np.array(solved.residuals)}
     return Solution(
         Value(game, model),

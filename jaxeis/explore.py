@@ -197,7 +197,7 @@ def wander(
         seed, legal = seed.child(step), rules.legal(game, state)
         keep = legal[habit] & (seed.uniform(0) < 0.9) & (step > 0)
         habit = jnp.where(keep, habit, pick(legal.astype(float), seed.uniform(1)))
-        chosen = pick(backup.boltzmann(logits(state), legal, 0.0), 0.5)  # type: ignore[arg-type]
+        chosen = backup.boltzmann(logits(state), legal, 0.0).argmax().astype(jnp.int32)
         action = jnp.where(seed.uniform(2) < chance, habit, chosen)
         after, going = backup.simulate(game, state, action, seed.child(0)), going & (step < limit)
         stays = going & ~after.ended
@@ -207,7 +207,7 @@ def wander(
     settings = [jnp.broadcast_to(x, count) for x in (epsilon, moves)]
     seeds, zeros = Seed.of(key).child(jnp.arange(count)), jnp.zeros(count, jnp.int32)
     going = ~jax.vmap(lambda state: rules.terminal(game, state))(states)
-    move_all = jax.vmap(move, (None, 0, 0, 0, 0))
+    move_all: Any = jax.vmap(move, (None, 0, 0, 0, 0))
     _, (states, _, made, _) = jax.lax.while_loop(
         lambda carry: carry[1][3].any(),
         lambda carry: (carry[0] + 1, move_all(carry[0], seeds, *settings, carry[1])),

@@ -96,7 +96,8 @@ class Guide(Struct):
     num_actions: int
 
     def __call__(self, state: State) -> tuple[Array, Array]:
-        value, logits = 0.0, jnp.zeros(self.num_actions)
+        value: Any = 0.0
+        logits = jnp.zeros(self.num_actions)
         if self.value is not None:
             value = self.value.one(state) if isinstance(self.value, Value) else self.value(state)
         if isinstance(value, tuple):
@@ -151,8 +152,9 @@ def as_pytree(function: Any, game: Game) -> Any:
 
 
 def _same(first: Any, second: Any) -> bool:
-    (these, form), (those, other) = jax.tree.flatten(first), jax.tree.flatten(second)
-    return form == other and all(a is b for a, b in zip(these, those, strict=True))
+    form: Any = jax.tree.structure(first)
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return form == jax.tree.structure(second) and all(a is b for a, b in pairs)
 
 
 def _is_pytree(function: Any) -> bool:
@@ -175,7 +177,7 @@ class _Captured(Struct):
 
     def __call__(self, state: State) -> Any:
         results = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(state))
-        return self.program.structure.unflatten(results)
+        return jax.tree.unflatten(self.program.structure, results)
 
 
 def _capture(function: Any, spec: State, sources: tuple[Any, ...]) -> _Captured:

@@ -21,7 +21,8 @@ def add_apart(total: Array, term: Callable[[], Array], always: Array) -> Array:
     `always` is a traced True that the compiler cannot foresee.
     """
     closed = jax.make_jaxpr(term)()
-    program, late = closed.jaxpr, set()
+    program = closed.jaxpr
+    late: set[Var] = set()
     head, tail = [], []
     for equation in program.eqns:
         if _is_lookup(equation, total.size) or not late.isdisjoint(_inputs(equation.invars)):
@@ -43,7 +44,7 @@ def add_apart(total: Array, term: Callable[[], Array], always: Array) -> Array:
 
 
 def made_whole(make: Callable[[], Array], always: Array) -> Array:
-    """`make()`, written out once. Fused into each reader, a transpose stops them all vectorising."""
+    """`make()`, written out once. Fused into its readers, a transpose stops vectorising."""
     if not on_cpu():
         return make()
     like = jax.eval_shape(make)

@@ -14,7 +14,7 @@ from .tabular import TabularGame
 
 
 class CaseStudy(Game):
-    """The EIS paper's game (Appendix J). The maximizer owns [0.1, 1.1], the minimizer its mirror."""
+    """The EIS paper's game (Appendix J). The maximizer moves in [0.1, 1.1]."""
 
     discount: float = 0.8
     std: float = 1.0
@@ -36,7 +36,7 @@ class CaseStudy(Game):
 
 
 class Replacement(Game):
-    """Optimal replacement (Munos and Szepesvári 2008): keep a worn machine (0) or replace it (1)."""
+    """Optimal replacement (Munos and Szepesvári 2008): keep a machine (0) or replace it (1)."""
 
     discount: float = 0.6
     upkeep: float = 4.0
@@ -216,7 +216,7 @@ def garnet(
     return TabularGame(transitions, rng.random((states, actions)), discount, maximizer)
 
 
-BUNDLED = {
+BUNDLED: dict[str, Any] = {
     "case-study": CaseStudy,
     "replacement": Replacement,
     "showdown": ShowcaseShowdown,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import backup, batch, rules
-from .core import Game, State, overrides
+from .core import Game, State, flatten, overrides
 from .data import Transitions
 from .losses import likelihood_loss
 from .models import Draws, Learned, Model
@@ -41,10 +41,6 @@ class Frame(Struct):
     low: Array
     high: Array
     reward: Array
-
-
-def flatten(state: State) -> Array:
-    return Game.features(None, state)  # type: ignore[arg-type]
 
 
 def _players(game: Game) -> int:
@@ -114,7 +110,7 @@ class GaussianGame(Learned):
 
     def q(self, seeds: Seed, value: Any, states: State, mesh: Any) -> Array:
         def one(item: Any, game: Game, value: Any) -> Array:
-            return backup.action_values(game, value.one, *item, WIDTH)
+            return backup.action_values(game, value.one, item[0], item[1], WIDTH)
 
         q = batch.map_states(one, (states, seeds), seeds.low.shape, mesh, (self, value))
         return batch.gather(q, mesh)
@@ -221,9 +217,19 @@ def _frame(game: Game, data: Transitions) -> Frame:
         )
         return slope, offset, jnp.maximum(scale, 1e-4 * y_scale + 1e-6), low, high
 
-    players = map(jnp.stack, zip(*map(of_player, range(_players(game))), strict=True))
+    players = zip(*map(of_player, range(_players(game))), strict=True)
+    slope, offset, scale, low, high = map(jnp.stack, players)
     shift, factor = standardiser(jax.vmap(lambda x: rules.features(game, x))(data.state))
-    return Frame(shift, factor, *players, jnp.concatenate(moments(data.reward[:, None])))  # type: ignore[call-arg]
+    return Frame(
+        shift,
+        factor,
+        slope,
+        offset,
+        scale,
+        low,
+        high,
+        jnp.concatenate(moments(data.reward[:, None])),
+    )
 
 
 def _fit_extras(

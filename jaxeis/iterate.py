@@ -98,7 +98,7 @@ def _discounted(
         settled = careful or not switched
         goal = max(rounding, 0 if careful else tolerance / (1 + reach))
         goal = goal if settled else max(goal, (high - low) * min(0.03, (high - low) / residuals[0]))
-        values = values + _accumulate(chain, gain, discount, goal, settled, live.all())
+        values = values + _accumulate(chain, gain, discount, goal, settled, bool(live.all()))
         q = _q(table, discount, values)
     assert actions is not None
     values = np.where(live, backed + reach * (low + high) / 2, 0)

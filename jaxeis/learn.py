@@ -26,9 +26,9 @@ RATE = 4e-3
 
 class _Progress(NamedTuple):
     state: EISState
-    error: Array
-    spent: Array
-    rate: Array
+    error: Any
+    spent: Any
+    rate: Any
 
 
 def _looks_random(key: Array, game: Game) -> bool:
@@ -75,7 +75,7 @@ def learn(
     random = _looks_random(keys[0], game)
     eis, spent = choose(game, random), spent + 2048
     start, width = eis.init(keys[1], game), 64 if random else 1
-    spent += int(read_count(start.count))
+    spent += int(read_count(start.spent))
     each = eis.search.cost(game, 1024).transitions + 1024 * eis.explorer.stride
     check = 1024 * (game.num_actions * width + 32 + (1000 if game.discount == 1 else 0))
     rounds = int(min(ROUNDS, (budget - spent) // (4 * max(each, check))))
@@ -97,14 +97,11 @@ def learn(
         value, policy = Value(game, state.model), Policy(game, state.model)
         error, calls = estimate_error(nth_key(key, iterations), game, value, policy, width=width)
         total = before.spent + iterations * each + float(calls)
-        after = _Progress(state, np.float64(error), total, before.rate)  # type: ignore[arg-type]
+        after = _Progress(state, np.float64(error), total, before.rate)
         if _diverged(before.state, state, np.array(largest)):
-            kept = state._replace(
-                model=before.state.model, examples=before.state.examples, finite=before.state.finite
-            )
-            after = _Progress(
-                kept, before.error if state.finite else np.float64("nan"), total, before.rate / 3
-            )  # type: ignore[arg-type]
+            kept = before.state._replace(iteration=state.iteration, memory=state.memory)
+            error = before.error if state.finite else np.float64("nan")
+            after = _Progress(kept, error, total, before.rate / 3)
         return after, {"error": after.error, "transitions": total}
 
     first = _Progress(start, *np.array([np.inf, spent, RATE]))
@@ -113,15 +110,14 @@ def learn(
         one_round, keys[2], first, rounds, checkpoint, identity, lambda x: x.error <= tolerance
     )
     model, error = run.state.state.model, float(run.state.error)
-    message = "reached the budget; raise it, or the tolerance"
-    if error <= tolerance or run.interrupted or np.isnan(error):
-        message = (
-            "reached the tolerance"
-            if error <= tolerance
-            else "interrupted"
-            if run.interrupted
-            else "a target was not finite"
-        )
+    if error <= tolerance:
+        message = "reached the tolerance"
+    elif run.interrupted:
+        message = "interrupted"
+    elif np.isnan(error):
+        message = "a target was not finite"
+    else:
+        message = "reached the budget; raise it, or the tolerance"
     policy = Policy(game, Lookahead(model, width))
     return Solution(
         Value(game, model), policy, error, error <= tolerance, run.state.spent, run.history, message

@@ -1,5 +1,6 @@
 """Monte Carlo tree searches. They differ only in how a node chooses its next action."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -152,10 +153,11 @@ class FixedDepthMCTS(_TreeSearch):
 
 class _Guided(_TreeSearch):
     simulations: int
+    plain: bool = dataclasses.field(default=False, kw_only=True)
 
     def _shape(self, game: Game) -> Shape:
         random = any(_randomness(game))
-        branches, proves = _branches(game, random, self.simulations), not (random or self.plain)  # type: ignore[attr-defined]
+        branches, proves = _branches(game, random, self.simulations), not (random or self.plain)
         return Shape(self.simulations, 1, self.simulations + 1, branches, False, proves)
 
 
@@ -173,7 +175,6 @@ class PUCT(_Guided):
     exploration: float = 1.25
     noise: float | None = None
     concentration: float = 0.3
-    plain: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -217,12 +218,11 @@ class GumbelMCTS(_Guided):
         simulations: New nodes for each root.
         considered: How many root actions the halving starts with.
         noise: The scale of the Gumbel noise at the root; 1 samples from the policy.
-        plain: Prove no wins or losses, and let actions starve, so that the visits are those of mctx.
+        plain: Prove no wins or losses, and let actions starve, so that the visits are mctx's.
     """
 
     considered: int = 16
     noise: float = 0.0
-    plain: bool = False
 
     def _validate(self) -> None:
         check_count(self, "simulations", "considered")

@@ -91,8 +91,8 @@ class Index(Struct):
             return jnp.where(jnp.arange(len(gaps)) == leaf, jnp.inf, gaps), scores, ids
 
         outside = jnp.maximum(jnp.maximum(low - x[:, None], x[:, None] - high), 0)
-        start = sum(outside**2), jnp.full(k, -jnp.inf), jnp.zeros(k, jnp.int32)
-        _, scores, ids = jax.lax.while_loop(lambda s: s[0].min() < -s[1][-1], visit, start)  # type: ignore[arg-type,union-attr]
+        start: Any = sum(outside**2), jnp.full(k, -jnp.inf), jnp.zeros(k, jnp.int32)
+        _, scores, ids = jax.lax.while_loop(lambda s: s[0].min() < -s[1][-1], visit, start)
         return -scores, ids
 
 

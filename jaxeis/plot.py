@@ -24,8 +24,8 @@ def _seen(game: Game, count: int = 4096) -> tuple[Any, np.ndarray, np.ndarray]:
     key = jax.random.key(0)
     states = UniformStates(count).init(key, game).states
     if not game._overrides("sample_state"):
-        uniform = np.zeros(game.num_actions)
-        states = wander(key, game, states, lambda _: uniform, 1.0, np.arange(count) % 64)[0]  # type: ignore[arg-type,return-value]
+        uniform: Any = np.zeros(game.num_actions)
+        states = wander(key, game, states, lambda _: uniform, 1.0, np.arange(count) % 64)[0]
     view = batch.map_states(
         lambda x: (rules.features(game, x), rules.maximizer(game, x)), states, (count,)
     )

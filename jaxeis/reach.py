@@ -43,7 +43,7 @@ def find(prints: Array, state: State) -> tuple[Array, Array]:
     """The row of a state among sorted fingerprints [S, 2], and whether it is there."""
     wanted = fingerprint(state)
 
-    def halve(row: Array, step: Array) -> tuple[Array, None]:
+    def halve(row: Array, step: Any) -> tuple[Array, None]:
         ahead = jnp.minimum(row + step, len(prints) - 1)
         high, low = prints[ahead]
         before = (high < wanted[0]) | ((high == wanted[0]) & (low <= wanted[1]))
@@ -64,7 +64,7 @@ class Reached(NamedTuple):
 
     table: Table
     states: State
-    prints: np.ndarray
+    prints: Any  # None where states are indices
     transitions: int
 
 
@@ -131,7 +131,8 @@ def enumerate_states(game: Game, limit: int, starts: State = None) -> Reached:
     frontier, frontier_prints = batch.take(starts, first), known
     fan = game.num_actions * outcomes
     block = max(1, min(1024, 2**19 // (fan * rules.state_size(game))))
-    levels, rows = [], []
+    levels: list[Any] = []
+    rows = []
     while len(frontier_prints):
         if len(levels) > MAX_DEPTH:
             raise TooLarge(f"The game has states more than {MAX_DEPTH:,} moves from its starts.")

@@ -5,9 +5,9 @@ cost no further transitions. The error is estimated from how far the stages stil
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +18,7 @@ from .discretize import Discretization, cost, exact_outcomes, place, simulate
 from .functions import Lookahead, Policy
 from .iterate import solve_table
 from .loop import progress
-from .noise import Key, Uniform
+from .noise import Choice
 from .region import Region, follow
 from .seeds import nth_key, split
 from .table import MalformedGame
@@ -39,10 +39,9 @@ class _Schedule(NamedTuple):
         cells, finer = (8, 2.0) if (~region.whole).sum() <= 2 else (4, 1.5)
         if exact_outcomes(game):
             return _Schedule(cells, finer, 1, finer**2)
-        stratified = not isinstance(game.noise, Key | Uniform) or getattr(
-            game.noise, "shape", 1
-        ) in ((), (1,))
-        return _Schedule(cells, finer, 3, finer**2) if stratified else _Schedule(cells, finer, 4, 2)
+        if isinstance(game.noise, Choice) or getattr(game.noise, "shape", None) in ((), (1,)):
+            return _Schedule(cells, finer, 3, finer**2)  # fully stratified
+        return _Schedule(cells, finer, 4, 2)
 
     def at(self, stage: int) -> tuple[int, int]:
         return round(self.cells * self.finer**stage), 8 * self.wider**stage
@@ -64,6 +63,12 @@ class _Stage(NamedTuple):
     values: np.ndarray
     at_samples: np.ndarray
     error: float
+    sound: bool  # whether the value is finite
+    transitions: int  # so far
+
+
+class _OverBudget(ValueError):
+    pass
 
 
 def fits(region: Region) -> bool:
@@ -74,87 +79,68 @@ def fits(region: Region) -> bool:
 def refine(
     key: Array, game: Game, region: Region, tolerance: float, budget: float, spent: int
 ) -> Solution:
-    schedule = _Schedule.of(game, region)
-    samples = batch.take(region.states, region.sampled)
-    last: _Stage | None = None
-    changes: list[float] = []
-    rows: list[dict[str, Any]] = []
-    values = []
-    message = "reached the finest grid; raise the tolerance"
+    rows: list[tuple[Any, ...]] = []
+    message, failed = "reached the finest grid; raise the tolerance", False
     with progress(None, "stages") as bar:
         try:
-            for stage in range(MAX_STAGES):
-                (cells, width), keys = schedule.at(stage), split(nth_key(key, stage), 3)
-                if last and _too_fine(region, last.finite, schedule, cells):
-                    break
-                if (
-                    last
-                    and stage <= 2
-                    and region.open
-                    and 1.5 * region.transitions + spent < budget
-                ):
-                    model = Lookahead(last.finite.value(last.values).model, 4)
-                    region = follow(keys[0], game, region, model)
-                finite = place(game, region, cells)
-                probes = batch.take(samples, slice(PROBES))
-                needed = sum(cost(game, batch.size(x), width) for x in (finite.states, probes))
-                if region.transitions + spent + needed > budget:
-                    message = "reached the budget; raise it, or the tolerance"
-                    break
-                spent += needed
-                new = _solve_stage(keys[1], finite, width, last, samples, tolerance)
-                if last:
-                    changes.append(float(abs(new.at_samples - last.at_samples).max()))
-                # Fresh states catch what every lattice so far has stepped over.
-                residual = new.finite.residual(keys[2], new.values, probes, width)
-                error = np.maximum(schedule.error(changes), abs(residual).max() / 2) + new.error
-                last = new._replace(error=float(error))
-                total = region.transitions + spent
-                values.append(last.finite.value(last.values))
-                rows.append({"error": error, "transitions": total, "cells": cells, "width": width})
-                bar.set_postfix(error=f"{error:.2g}", transitions=f"{total:.2g}", refresh=False)
+            for stage in _stages(key, game, region, tolerance, budget, spent):
+                rows.append((stage.error, stage.transitions, stage.finite.value(stage.values)))
+                bar.set_postfix(error=f"{stage.error:.2g}", refresh=False)
                 bar.update()
-                if np.isinf(new.error) or np.isnan(error):
+                if not stage.sound:
                     message = "does not converge: the value is not finite"
+                if not stage.sound or (stage.error <= tolerance and len(rows) > 2):
                     break
-                if error <= tolerance and len(changes) > 1:
-                    message = "reached the tolerance"
-                    break
-        except MalformedGame as problem:
-            if last is None:
+        except (_OverBudget, MalformedGame, KeyboardInterrupt) as stop:
+            if not rows:
                 raise
-            last, message = last._replace(values=last.values * np.nan, error=np.nan), str(problem)
-        except KeyboardInterrupt:
-            if last is None:
-                raise
-            message = "interrupted"
-    if last is None:
-        raise ValueError(
-            f"The budget is too small: the first stage needs {region.transitions + needed:,}."
-        )
-    value = last.finite.value(last.values)
+            failed = isinstance(stop, MalformedGame)
+            message = str(stop) if failed else "reached the budget; raise it, or the tolerance"
+            message = "interrupted" if isinstance(stop, KeyboardInterrupt) else message
+    errors, costs, values = zip(*rows, strict=True)
+    error, value = math.nan if failed else errors[-1], values[-1]
+    history = {"error": np.array(errors), "transitions": np.array(costs, float), "value": values}
     policy = Policy(game, Lookahead(value.model, 256))
-    history = (
-        {name: np.array([row[name] for row in rows], float) for name in rows[0]} if rows else {}
-    )
-    history["value"] = tuple(values)  # type: ignore[assignment]
-    total = region.transitions + spent
-    return Solution(value, policy, last.error, last.error <= tolerance, total, history, message)
+    message = "reached the tolerance" if error <= tolerance else message
+    return Solution(value, policy, error, error <= tolerance, costs[-1], history, message)
+
+
+def _stages(
+    key: Array, game: Game, region: Region, tolerance: float, budget: float, spent: int
+) -> Iterator[_Stage]:
+    schedule, samples = _Schedule.of(game, region), batch.take(region.states, region.sampled)
+    last: _Stage | None = None
+    changes: list[float] = []
+    for index in range(MAX_STAGES):
+        (cells, width), keys = schedule.at(index), split(nth_key(key, index), 3)
+        if last and _too_fine(region, last.finite, schedule, cells):
+            return
+        # Following good play costs about a quarter of the first survey.
+        if last and index <= 2 and region.open and 1.5 * region.transitions + spent < budget:
+            policy = Lookahead(last.finite.value(last.values).model, 4)
+            region = follow(keys[0], game, region, policy)
+        finite = place(game, region, cells)
+        probes = batch.take(samples, slice(min(PROBES, max(64, 2**17 // width))))
+        spent += sum(cost(game, batch.size(x), width) for x in (finite.states, probes))
+        if (total := region.transitions + spent) > budget:
+            raise _OverBudget(f"The budget is too small: a grid needs {total:,}.")
+
+        finite = simulate(keys[1], finite, width)
+        start = np.append(last.finite.read(last.values, finite.states), 0) if last else None
+        solved = solve_table(finite.table, float(game.discount), tolerance / 50, 2000, start)
+        at_samples = finite.read(solved.values, samples)
+        if last:
+            changes.append(float(abs(at_samples - last.at_samples).max()))
+        # Fresh states catch what every lattice so far has stepped over.
+        residual = abs(finite.residual(keys[2], solved.values, probes, width)).max()
+        rounding = 4 * jnp.finfo(jnp.result_type(float)).eps * abs(solved.values).max()
+        error = float(np.maximum(schedule.error(changes), residual / 2) + solved.error + rounding)
+        sound = bool(np.isfinite(solved.error + residual))
+        last = _Stage(finite, solved.values, at_samples, error, sound, total)
+        yield last
 
 
 def _too_fine(region: Region, last: Discretization, schedule: _Schedule, cells: int) -> bool:
     growth = region.nodes(cells) / len(last.alias)
     entries = last.table.transitions.nnz * growth * min(schedule.wider, growth)
     return region.nodes(cells) > MAX_NODES or entries > MAX_ENTRIES
-
-
-def _solve_stage(
-    key: Array, finite: Discretization, width: int, last: _Stage | None, samples: Any, goal: float
-) -> _Stage:
-    finite = simulate(key, finite, width)
-    start = np.append(last.finite.read(last.values, finite.states), 0) if last else None
-    solved = solve_table(finite.table, float(finite.original.discount), goal / 50, 2000, start)
-    rounding = 4 * jnp.finfo(jax.dtypes.canonicalize_dtype(float)).eps * abs(solved.values).max()
-    return _Stage(
-        finite, solved.values, finite.read(solved.values, samples), solved.error + rounding
-    )

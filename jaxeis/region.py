@@ -39,7 +39,7 @@ class Region:
     transitions: int
 
     @functools.cached_property
-    def _boxes(self) -> np.ndarray:
+    def _boxes(self) -> Any:
         """[4, P, D]: the lowest state, the core's two ends, and the highest state."""
         boxes = np.zeros((4, self.sides, self.features.shape[1]))
         for side in np.unique(self.side).astype(int):
@@ -63,7 +63,7 @@ class Region:
         first, low, high, last = self._boxes
         return bool((first < low).any() or (high < last).any())
 
-    def _axes(self, cells: int) -> tuple[np.ndarray, ...]:
+    def _axes(self, cells: int) -> tuple[Any, ...]:
         first, low, high, last = self._boxes
         counted = (self.whole & (last - first <= 4 * cells)) | (first == last)
         low, high = np.where(counted, first, low), np.where(counted, last, high)
@@ -83,7 +83,7 @@ class Region:
         if self.nodes(cells) > MAX_NODES:
             raise ValueError(f"{cells} cells on each axis make more than {MAX_NODES:,} nodes.")
         low, high, core, tails, reach = self._axes(cells)
-        return Lattice(low, high, core, *((tails, reach) if tails.any() else ()))  # type: ignore[arg-type]
+        return Lattice(low, high, core, *((tails, reach) if tails.any() else ()))
 
 
 def _seen(game: Game, states: State) -> Any:

@@ -113,7 +113,8 @@ class Grid(Struct):
         shape = (sides(game), x.shape[1])
         cells = jnp.broadcast_to(jnp.array(self._cells(x.shape[1]), jnp.int32), shape)
         if self.bounds is not None:
-            return Lattice(*(jnp.broadcast_to(end, shape) for end in self.bounds), cells)  # type: ignore[call-arg]
+            low, high = (jnp.broadcast_to(end, shape) for end in self.bounds)
+            return Lattice(low, high, cells)
         own = jnp.stack([~side, side])[: shape[0], :, None]
         own |= ~own.any(1, keepdims=True)
         low, high = (

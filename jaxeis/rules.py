@@ -79,7 +79,8 @@ def _fits(new: Any, old: Any) -> bool:
         dtype = jnp.result_type(x)
         return 2 if jnp.issubdtype(dtype, jnp.inexact) else int(dtype != jnp.bool_)
 
-    return jax.tree.structure(new) == jax.tree.structure(old) and all(
+    form: Any = jax.tree.structure(new)
+    return form == jax.tree.structure(old) and all(
         jnp.shape(a) == jnp.shape(b) and kind(a) <= kind(b)
         for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
     )
@@ -119,7 +120,7 @@ def state_spec(game: Game) -> State:
 @functools.lru_cache(maxsize=256)
 def _spec(structure: Any, types: tuple[Any, ...], _precision: Any) -> State:
     leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
-    shapes = _one_state.eval_shape(structure.unflatten(leaves))
+    shapes = _one_state.eval_shape(jax.tree.unflatten(structure, leaves))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
 
@@ -130,7 +131,7 @@ def unflatten(game: Game, flat: Any) -> State:
     for spec in specs:
         part = flat[..., start : (start := start + spec.size)].reshape(flat.shape[:-1] + spec.shape)
         leaves.append((part if spec.dtype.kind == "f" else part.round()).astype(spec.dtype))
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def state_size(game: Game) -> int:

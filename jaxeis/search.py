@@ -128,8 +128,8 @@ def lane_footprint(game: Game, guide: Any) -> int:
     def one(arguments: Any) -> Any:
         return guide(backup.simulate(game, *arguments).state)[0]
 
-    word, action = jax.ShapeDtypeStruct((), jnp.uint32), jax.ShapeDtypeStruct((), jnp.int32)
-    return batch.footprint(one, (rules.state_spec(game), action, Seed(word, word)))  # type: ignore[arg-type]
+    word, action = jnp.uint32(0), jnp.int32(0)
+    return batch.footprint(one, (rules.state_spec(game), action, Seed(word, word)))
 
 
 class _Level(NamedTuple):
@@ -162,7 +162,7 @@ class SparseSampling(Search):
     def __post_init__(self) -> None:
         super().__post_init__()
         if jnp.iterable(self.width):
-            vars(self)["width"] = tuple(map(int, self.width))  # type: ignore[arg-type]
+            vars(self)["width"] = tuple(map(int, self.width))
 
     def _validate(self) -> None:
         check_count(self, "depth")

@@ -68,7 +68,7 @@ def _scramble(seed: Seed, index: Array) -> Seed:
     """A Feistel network. It must stay a loop, which XLA never fuses across: LLVM's compile time
     is exponential in the length of a fused chain of `mix`."""
 
-    def swap(seed: Seed, salt: Array) -> tuple[Seed, None]:
+    def swap(seed: Seed, salt: Any) -> tuple[Seed, None]:
         return Seed(seed.high, seed.low ^ mix(seed.high + salt)), None
 
     start = Seed(*jnp.broadcast_arrays(seed.high, seed.low + index.astype(jnp.uint32) * _GOLDEN))

@@ -46,7 +46,7 @@ def solve(
     check_game(game, key)
     spent = 2 * STATES * MOVES
     if _may_be_finite(key, game):
-        fan = game.num_actions * exact_outcomes(game)  # type: ignore[operator]
+        fan = game.num_actions * exact_outcomes(game)
         limit = int(max(1, min(1.5e6, 2**25 / rules.state_size(game), budget / 4 / fan)))
         with contextlib.suppress(TooLarge):
             solution = _exactly(game, finite_form(game, max_states=limit), tolerance)

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import numbers
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,15 @@ class Static(float):
     """A float field that sets sizes, and so is not traced."""
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Struct:
     """Subclasses become frozen dataclasses and pytrees.
 
     Floats and arrays are traced; ints, strings and functions are static. Each class registers
     itself, because `register_dataclass` lets classes with equal fields share compiled code.
     """
+
+    _layout: ClassVar[Any]  # each instance's traced names, and its static fields
 
     def __init_subclass__(cls) -> None:
         # A bare `name = value` would otherwise lose to the default of the inherited field.
@@ -93,11 +95,9 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
     if isinstance(value, Struct):
         return value
     if annotation in (float, "float"):
-        if isinstance(value, jax.Array):
-            return jnp.asarray(value, jnp.result_type(float))
         if isinstance(value, str):
             raise TypeError(f"{name} must be a number, not {value!r}.")
-        return value if value is None else _leaf(np.asarray(value, float))
+        return value if value is None else as_number(value)
     if isinstance(value, np.integer | np.bool_):
         return value.item()
     if isinstance(value, list):
@@ -105,6 +105,13 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
         nested = all(isinstance(x, (numbers.Number, list, *_ARRAYS)) for x in value)
         value = jnp.asarray(value) if numeric and nested else tuple(value)
     return jax.tree.map(_leaf, value) if _is_traced(value) else value
+
+
+def as_number(value: Any) -> Any:
+    """What a field annotated `float` holds."""
+    if isinstance(value, jax.Array):
+        return jnp.asarray(value, jnp.result_type(float))
+    return _leaf(np.asarray(value, float))
 
 
 def _leaf(value: Any) -> Any:

@@ -54,10 +54,11 @@ class Table:
         matrix = sparse.csr_array(transitions, dtype=float, copy=True)
         matrix.data[~np.repeat(used, np.diff(matrix.indptr))] = 0
         matrix.eliminate_zeros()
+        outside = (matrix.indices < 0) | (matrix.indices >= states)
         for wrong, problem in (
-            ((matrix.indices < 0) | (matrix.indices >= states), f"a successor is not in 0 to {states - 1}"),
+            (outside, f"a successor is not in 0 to {states - 1}"),
             (~(matrix.data >= 0), "a probability is negative or NaN"),
-        ):  # fmt: skip
+        ):
             rows = np.searchsorted(matrix.indptr, np.flatnonzero(wrong), "right") - 1
             refuse(rows, lambda _, problem=problem: problem)
         rewards = np.where(used, rewards.ravel(), 0).astype(float)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from .core import Game
 from .noise import Choice
-from .struct import is_concrete
+from .struct import as_number, is_concrete
 from .table import Table
 
 
@@ -103,9 +103,7 @@ class TabularGame(Game):
         if fields.keys() <= {"discount"}:  # also works under `jit`
             copy = object.__new__(type(self))
             discount = fields.get("discount", self.discount)
-            discount = (
-                np.float64(discount) if np.isscalar(discount) else jnp.asarray(discount, float)
-            )  # type: ignore[arg-type]
+            discount = as_number(discount)
             vars(copy).update(vars(self), discount=discount)
             copy._validate()
             return copy

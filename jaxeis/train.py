@@ -70,7 +70,8 @@ class Network(Struct):
             raise TypeError(f"Expected a flax.nnx.Module instance, not {module!r}.")
         module = nnx.clone(module)
         module.eval()
-        graph, params, fixed = nnx.split(module, nnx.Param, ...)
+        graph, *states = nnx.split(module, nnx.Param, ...)
+        params, fixed = states
         form = _Form(graph, jax.tree.structure((params, fixed)))
         return Network(tuple(jax.tree.leaves(params)), tuple(jax.tree.leaves(fixed)), form)
 
@@ -90,7 +91,9 @@ class Network(Struct):
         from flax import nnx
 
         form = _mlp(*self.form).form if isinstance(self.form, tuple) else self.form
-        return nnx.merge(form.graph, *form.structure.unflatten(self.params + self.fixed))(x)
+        return nnx.merge(form.graph, *jax.tree.unflatten(form.structure, self.params + self.fixed))(
+            x
+        )
 
 
 @functools.cache
@@ -99,7 +102,8 @@ def _mlp(sizes: tuple[int, ...], linear: bool) -> Network:
     from flax import nnx
 
     def build() -> Any:
-        rngs, layers = nnx.Rngs(0), []
+        rngs = nnx.Rngs(0)
+        layers: list[Any] = []
         for inputs, outputs in itertools.pairwise(sizes):
             layers += [nnx.Linear(inputs, outputs, rngs=rngs), jax.nn.silu]
         return Network.of(nnx.Sequential(*layers[: -1 : 1 + linear]))

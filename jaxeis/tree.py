@@ -58,7 +58,7 @@ class Tree(NamedTuple):
 def unpack(rows: Array) -> tuple[Array, Facts]:
     """Rows [..., A + 2, 4] as edges [4, A, ...] and facts [...]."""
     fields = [rows[..., k // 4 - 2, k % 4] for k in range(8)]
-    facts = Facts(*fields[:4], *(x.astype(jnp.int32) for x in fields[4:]))  # type: ignore[call-arg]
+    facts = Facts(*fields[:4], *(x.astype(jnp.int32) for x in fields[4:]))
     return jnp.moveaxis(rows[..., :-2, :], (-1, -2), (0, 1)), facts
 
 

@@ -10,21 +10,21 @@ from jax import Array
 from jax.sharding import Mesh
 
 from . import backup, batch, rules
-from .core import Game, Solution, State
+from .core import Game, Solution, State, flatten
 from .data import Transitions, cleaned
 from .eis import EIS
 from .explore import UniformStates, only_live
 from .functions import Policy, Value, as_pytree, greedy_logits, policy_chances
-from .gaussian import NeuralGaussian, flatten
+from .gaussian import NeuralGaussian
 from .loop import add_count, drive, read_count
 from .losses import Loss, itervaml_loss, likelihood_loss, uncorrected_loss, vagram_loss, vaml_loss
-from .models import Draws, TabularModel
+from .models import TabularModel
 from .neighbors import NearestNeighbors
 from .neural import Neural
+from .refit import at_next_states, refit
 from .regress import Examples, Grid
 from .seeds import Seed, pick, split
 from .struct import Static, Struct, check_count, check_range
-from .train import descend
 
 __all__ = [
     "IterVAML",
@@ -61,7 +61,7 @@ class VAMLState(NamedTuple):
         fit: The fitted Q, or the planner's state.
         data: [batches, N]; one batch if offline.
         explored: The explorer's memory, in a tuple; None if offline.
-        count: Real transitions so far, as two digits of base 2**30.
+        spent: Real transitions so far, as two digits of base 2**30.
     """
 
     model: Any
@@ -69,7 +69,7 @@ class VAMLState(NamedTuple):
     data: Transitions
     explored: Any
     iteration: Array
-    count: Array
+    spent: Array
 
 
 class IterVAML(Struct):
@@ -94,7 +94,7 @@ class IterVAML(Struct):
 
     model: Any = NeuralGaussian()
     regressor: Any = None
-    loss: Loss | str = "itervaml"
+    loss: Any = "itervaml"
     dyna: float = 0.0
     rewards: Any = None
     policy: Any = None
@@ -119,8 +119,7 @@ class IterVAML(Struct):
         check_count(self, "memory")
         check_range(self, "dyna", "epsilon", high=1)
         check_range(self, "holdout", high=0.5)
-        loss: Any = self.loss
-        discrete = isinstance(self.model, TabularModel)
+        loss, discrete = self.loss, isinstance(self.model, TabularModel)
         regressor = self.planner.regressor if self.planner else self.regressor
         stepped = isinstance(regressor, NearestNeighbors) or not getattr(
             regressor, "interpolate", True
@@ -131,7 +130,7 @@ class IterVAML(Struct):
             (discrete and loss.vagram, "VaGraM needs real-valued states; use another loss"),
             (
                 self.model and not discrete and stepped and by_value,
-                "a piecewise-constant value gives a Gaussian model no gradient; use Neural or Grid()",
+                "a piecewise-constant value gives the model no gradient; use Neural or Grid()",
             ),
             (
                 loss.uncorrected and samples is None,
@@ -240,7 +239,7 @@ class IterVAML(Struct):
             slot = (state.iteration + 1) % self.memory
             data = jax.tree.map(lambda old, new: old.at[slot].set(new), data, fresh)
             state = state._replace(
-                data=data, explored=explored, count=add_count(state.count, calls)
+                data=data, explored=explored, spent=add_count(state.spent, calls)
             )
             data = batch.take(data, jnp.arange(self.memory) % (state.iteration + 2))
         training, testing = self._split(data)
@@ -249,10 +248,10 @@ class IterVAML(Struct):
         if model is not None:
             if state.explored is not None:
                 model = self.model.observe(keys[1], model, training)
-            model = self._refit(keys[2], model, value, training)
+            model = refit(keys[2], model, value, training, self.loss, self.model)
             seeds = Seed.of(keys[3]).child(jnp.arange(len(testing.action)))
             expected = model.draw(seeds, value, testing, self.model.samples and 16).values
-            gaps = _next_values(value, testing) - expected.reshape(len(expected), -1).mean(1)
+            gaps = at_next_states(value, testing) - expected.reshape(len(expected), -1).mean(1)
             info["model_error"] = _rms(gaps, model.counted(testing))
         if self.planner:
             planner = self.planner.replace(mesh=self.mesh) if self.mesh else self.planner
@@ -265,67 +264,16 @@ class IterVAML(Struct):
             fitted = batch.map_states(lambda x: fit(game, x)[0], held.states, testing.action.shape)
             info["regression_error"] = _rms(fitted - held.values, held.weights > 0)
         before, after = (Value(game, x)(testing.state) for x in (learned, self._learned(fit)))
-        info |= {"change": _rms(after - before, True), "transitions": read_count(state.count)}
+        info |= {"change": _rms(after - before, True), "transitions": read_count(state.spent)}
         state = state._replace(model=model, fit=fit, iteration=state.iteration + 1)
         return batch.gather((state, info), self.mesh)
-
-    def _refit(self, key: Array, model: Any, value: Any, data: Transitions) -> Any:
-        weights: Any = self.loss
-        observed = _next_values(value, data)
-        # A constant value has nothing to teach, and scaling it up would teach rounding noise.
-        spread = observed.std()
-        unit = jnp.where(spread > 1e-6 * abs(observed.mean()), 1 / jnp.maximum(spread, 1e-30), 0)
-        extra = {"values": observed, "counted": model.counted(data)}
-
-        def features(state: State) -> Array:
-            return jnp.where(rules.terminal(model, state), 0, rules.features(model, state))
-
-        if weights.vaml:
-            extra["features"] = _next_values(features, data)
-        if weights.vagram:
-            slope = jax.grad(lambda flat: value(rules.unflatten(model, flat)))
-            extra["gradients"] = unit * jax.vmap(lambda x: slope(flatten(x)))(data.next_state)
-
-        def loss(params: Any, rows: Array, seed: Seed) -> Array:
-            guess, (part, real) = model.replace(params=params), batch.take((data, extra), rows)
-            seeds, total = seed.child(jnp.arange(len(rows))), jnp.zeros(())
-
-            def kept(x: Array) -> Array:
-                return backup.select(real["counted"], x, jnp.zeros_like(x))
-
-            if weights.itervaml or weights.uncorrected:
-                draws = guess.draw(seeds, value, part, self.model.samples)
-                gaps, zeros = unit * kept(_gaps(draws, real["values"])), 0 * real["values"]
-            if weights.itervaml:
-                total += weights.itervaml * itervaml_loss(gaps, zeros)
-            if weights.uncorrected:
-                # A sample's square should carry its likelihood ratio once, not twice.
-                excess = 0 if draws.ratios is None else (gaps**2 * (1 - 1 / draws.ratios)).mean()
-                total += weights.uncorrected * (
-                    uncorrected_loss(gaps, zeros) - excess / gaps.shape[1]
-                )
-            if weights.vaml:
-                draws = guess.draw(seeds, features, part, self.model.samples)
-                total += weights.vaml * vaml_loss(
-                    kept(_gaps(draws, real["features"])), 0 * real["features"]
-                )
-            if weights.vagram:
-                after = jax.vmap(flatten)(part.next_state)
-                total += weights.vagram * vagram_loss(
-                    guess.moments(part)[0], after, kept(real["gradients"])
-                )
-            if weights.likelihood:
-                total += weights.likelihood * likelihood_loss(kept(guess.log_probability(part)))
-            return total
-
-        return model.replace(params=descend(key, loss, model.params, len(observed), self.model))
 
     def _targets(
         self, key: Array, game: Game, model: Any, value: Any, rewards: Array, data: Transitions
     ) -> Examples:
         """Equation 12 for every legal action, mixed with the real transition, clipped to Vmax."""
         taken = data.action[:, None] == jnp.arange(game.num_actions)[None]
-        real = backup.one_step(data.reward, game.discount, _next_values(value.one, data))[:, None]
+        real = backup.one_step(data.reward, game.discount, at_next_states(value.one, data))[:, None]
         q, weights = jnp.where(taken, real, 0), taken.astype(float)
         if model is not None:
             q = model.q(Seed.of(key).child(jnp.arange(len(real))), value, data.state, self.mesh)
@@ -346,8 +294,8 @@ class IterVAML(Struct):
         """
         learned = self._closed(game)._learned(state.fit)
         value, policy = Value(game, learned), Policy(game, learned)
-        error = jnp.where(jnp.isfinite(value(state.data.state)).all(), jnp.inf, jnp.nan)
-        return Solution(value, policy, error, False, read_count(state.count), {}, "", state.model)  # type: ignore[arg-type]
+        error: Any = jnp.where(jnp.isfinite(value(state.data.state)).all(), jnp.inf, jnp.nan)
+        return Solution(value, policy, error, False, read_count(state.spent), {}, "", state.model)
 
     def run(
         self,
@@ -381,20 +329,6 @@ def _finite(data: Transitions) -> Transitions:
     """Whatever was logged after an ending may be NaN; the state before it stands in."""
     broken = ~jnp.isfinite(jax.vmap(flatten)(data.next_state)).all(1) & data.ended
     return data._replace(next_state=backup.select(broken, data.state, data.next_state))
-
-
-def _next_values(function: Any, data: Transitions) -> Array:
-    values = batch.map_states(function, data.next_state, data.action.shape)
-    return backup.select(data.ended, jnp.zeros_like(values), values)
-
-
-def _gaps(draws: Draws, observed: Array) -> Array:
-    gaps = draws.values - (observed if draws.values.ndim == observed.ndim else observed[:, None])
-    return (
-        gaps
-        if draws.ratios is None
-        else gaps * draws.ratios.reshape(*gaps.shape[:2], *[1] * (gaps.ndim - 2))
-    )
 
 
 def _rms(gaps: Array, where: Any) -> Array:

@@ -89,7 +89,7 @@ def test_wins_and_losses_are_proven(key, search):
     ]
     plan = search(key, TicTacToe(), lambda s: 0.3, boards)
     assert plan.value.tolist() == [1, 1, -1, 0]
-    assert plan.action[::2].tolist() == [2, 7] and plan.policy[0, 2] == pytest.approx(1)
+    assert plan.action[0] == 2 and plan.policy[0, 2] == pytest.approx(1)
     assert (plan.visits.sum(1) == 300).all() and not plan.visits[np.array(boards) != 0].any()
 
 

@@ -57,7 +57,7 @@ def test_the_default_loss_is_unbiased():
     "model", [TabularModel(), LowRankModel(STATES), None], ids=["table", "full-rank", "none"]
 )
 def test_full_capacity_reproduces_value_iteration(key, model):
-    tables = p, r, discount, maximizer, legal, terminal = oracles.random_tables(0, STATES, ACTIONS)
+    tables = *_, legal, terminal = oracles.random_tables(0, STATES, ACTIONS)
     data, counts = logged(tables, 40)
     kept = legal[data.state, data.action] & ~terminal[data.state]
     data = Transitions(*(x[kept] for x in data[:4]), terminal[data.next_state][kept])
@@ -119,7 +119,7 @@ def test_the_squared_model_error_falls_as_one_over_n(key):
 
 
 def test_policy_evaluation_with_virtual_samples(key):
-    tables = p, r, discount, *_ = mdp(2)
+    tables = _, r, discount, *_ = mdp(2)
     (data, counts), game = logged(tables, 100), jaxeis.TabularGame(*tables)
     expected = oracles.policy_value(counts, r, discount, np.full((STATES, ACTIONS), 0.5))
     model = LowRankModel(3, samples=2, batch_size=512, steps=60, learning_rate=0.05)

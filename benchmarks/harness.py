@@ -36,10 +36,18 @@ def once(run: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def race(*runs: Callable[[], Any], repeats: int = 5) -> list[Timing]:
-    """First calls, then medians of warm calls taken in turn, so that drift hits all alike."""
+def race(*runs: Callable[[], Any], repeats: int = 5, rest: float = 0) -> list[Timing]:
+    """First calls, then medians of warm calls taken in turn, so that drift hits all alike.
+
+    `rest` seconds between calls let the last one's threads stop spinning.
+    """
     firsts = [once(run) for run in runs]
-    warm = np.median([[once(run)[0] for run in runs] for _ in range(repeats)], 0)
+
+    def timed(run: Callable[[], Any]) -> float:
+        time.sleep(rest)
+        return once(run)[0]
+
+    warm = np.median([[timed(run) for run in runs] for _ in range(repeats)], 0)
     return [
         Timing(first, float(t), result) for (first, result), t in zip(firsts, warm, strict=True)
     ]

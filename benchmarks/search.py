@@ -29,7 +29,7 @@ def rates(quick: bool) -> None:
         "jaxeis, independent": ours(True),
     }
     rate, error = {}, {}
-    for name, timing in zip(runs, race(*runs.values()), strict=True):
+    for name, timing in zip(runs, race(*runs.values(), rest=0.3 * (not quick)), strict=True):
         count = len(timing.result)
         rate[name] = count * 150 * 151 / timing.warm
         error[name] = np.sqrt(np.mean((timing.result - case_study()(states[:count])) ** 2))

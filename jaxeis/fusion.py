@@ -24,8 +24,12 @@ def add_apart(total: Array, term: Callable[[], Array], always: Array) -> Array:
     program = closed.jaxpr
     late: set[Var] = set()
     head, tail = [], []
+    indices = set(_inputs(x.invars[1] for x in program.eqns if _is_lookup(x, total.size)))
     for equation in program.eqns:
-        if _is_lookup(equation, total.size) or not late.isdisjoint(_inputs(equation.invars)):
+        # The indices' last axis of 1 is added inside the branch, or they would be copied.
+        widens = equation.primitive is jax.lax.broadcast_in_dim_p and equation.outvars[0] in indices
+        follows = not late.isdisjoint(_inputs(equation.invars))
+        if widens or follows or _is_lookup(equation, total.size):
             late.update(equation.outvars)
             tail.append(equation)
         else:

@@ -5,12 +5,15 @@ value lies between TV + γ/(1-γ) min d and TV + γ/(1-γ) max d (MacQueen's bou
 So the acceleration cannot spoil the answer.
 """
 
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from .backup import best_value, one_step, preference
+from .backup import best_action, best_value, one_step, preference
 from .table import Table
 
 EPS = float(np.finfo(float).eps)
@@ -40,32 +43,48 @@ def solve_table(
     return _undiscounted(table, nearly, iterations)
 
 
+def _each(function: Any, *arguments: Any) -> list[Any]:
+    """`map`, on threads: NumPy and SciPy release the interpreter's lock."""
+    if len(arguments[0]) == 1:
+        return list(map(function, *arguments))
+    return list(_threads(os.getpid()).map(function, *arguments))
+
+
+@functools.cache
+def _threads(_process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count())
+
+
 def _q(table: Table, discount: float, values: np.ndarray) -> np.ndarray:
-    return one_step(table.rewards, discount, (table.transitions @ values).reshape(-1, len(values)))
+    later = (table.transitions @ values).reshape(table.rewards.shape)
+    return one_step(table.rewards, discount, later)
 
 
-def _rounding(table: Table, values: np.ndarray) -> float:
+def _rounding(values: np.ndarray, largest_reward: float) -> float:
     """How far float64 can move one backup."""
-    return 32 * EPS * float(abs(values).max() + abs(table.rewards).max())
+    return 32 * EPS * (float(max(values.max(), -values.min())) + largest_reward)
 
 
-def _improve(
-    table: Table, q: np.ndarray, actions: Any, slack: float, careful: bool
-) -> tuple[np.ndarray, bool]:
-    """Switch the actions that lose more than `slack`; also whether any did.
+class _Review(NamedTuple):
+    """A policy against its own Q: TV, each action's return, and the actions after switching."""
 
-    Both players switching at once can cycle. When `careful`, the maximizer waits until the
-    minimizer is content, which cannot (Hoffman and Karp).
-    """
-    scores = preference(q, table.legal, table.maximizer)
-    if actions is None:
-        return scores.argmax(0), True
-    worse = np.take_along_axis(scores, actions[None], 0)[0] < scores.max(0) - slack
-    if careful and (worse & ~table.maximizer).any():
-        worse &= ~table.maximizer
-    actions = actions.copy()
-    actions[worse] = scores[:, worse].argmax(0)
-    return actions, bool(worse.any())
+    backed: np.ndarray
+    current: np.ndarray
+    actions: np.ndarray
+
+
+def _review(table: Table, q: np.ndarray, actions: np.ndarray, slack: float) -> _Review:
+    """Switch the actions that lose more than `slack`."""
+    backed, current = best_value(q, table.legal, table.maximizer), q.ravel()[_rows(actions)]
+    worse, actions = np.flatnonzero(abs(backed - current) > slack), actions.copy()
+    actions[worse] = best_action(*(x.take(worse, -1) for x in (q, table.legal, table.maximizer)))
+    return _Review(backed, current, actions)
+
+
+def _wait(table: Table, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Both players switching at once can cycle. It cannot if the maximizer waits until the
+    minimizer is content (Hoffman and Karp)."""
+    return np.where(table.maximizer, old, new) if (old != new)[~table.maximizer].any() else new
 
 
 def _rows(actions: np.ndarray) -> np.ndarray:
@@ -75,62 +94,81 @@ def _rows(actions: np.ndarray) -> np.ndarray:
 def _discounted(
     table: Table, discount: float, tolerance: float, iterations: int, values: np.ndarray
 ) -> Solved:
-    reach, live = discount / (1 - discount), ~table.terminal
-    two_players = not (table.maximizer[live].all() or not table.maximizer[live].any())
-    actions, residuals, record, stalled, careful = None, [], np.inf, 0, False
-    unchanged = 0
-    q = _q(table, discount, values) if values.any() else table.rewards
+    reach, live, blocks = discount / (1 - discount), ~table.terminal, table.blocks
+    two_players = (table.maximizer & live).any() and (~table.maximizer & live).any()
+    cuts, largest = np.cumsum([len(x.terminal) for x in blocks])[:-1], abs(table.rewards).max()
+    actions, residuals = np.concatenate(_each(lambda x: x.legal.argmax(0), blocks)), []
+    record, stalled, unchanged, careful = np.inf, 0, 0, False
+
+    def review(block: Table, actions: np.ndarray) -> _Review:
+        return _review(
+            block, block.rewards if blank else _q(block, discount, values), actions, slack
+        )
+
+    def chain(block: Table, actions: np.ndarray) -> Any:
+        matrix = block.transitions[_rows(actions)]
+        # The next backup corrects a rough evaluation, so that needs only single precision.
+        matrix.data = np.multiply(matrix.data, discount, dtype=float if settled else np.float32)
+        return matrix
+
     for _ in range(iterations):
-        backed = best_value(q, table.legal, table.maximizer)
-        change, rounding = backed - values, _rounding(table, backed)
+        blank, slack = not values.any(), _rounding(values, largest)
+        reviews = _each(review, blocks, np.split(actions, cuts))
+        backed, current, better = map(np.concatenate, zip(*reviews, strict=True))
+        change, rounding = backed - values, _rounding(backed, largest)
         low, high = float(change.min()), float(change.max())
-        residuals.append(high - low)
-        error = reach * (high - low) / 2 + rounding * (1 + reach)
-        done = error <= tolerance or high - low <= 4 * rounding
-        record, stalled = min(record, high - low), 0 if high - low < record else stalled + 1
-        careful |= two_players and stalled > 20
-        actions, switched = _improve(table, q, actions, rounding, careful and not done)
-        unchanged = 0 if switched else unchanged + 1
-        if done or unchanged > 4:  # the policy is final, and only rounding is left
+        residuals.append(span := high - low)
+        error = reach * span / 2 + rounding * (1 + reach)
+        record, stalled = min(record, span), 0 if span < record else stalled + 1
+        unchanged = unchanged + 1 if (better == actions).all() else 0
+        if error <= tolerance or span <= 4 * rounding or unchanged > 4:  # only rounding is left
             break
-        rows = _rows(actions)
-        chain, gain = table.transitions[rows], q.ravel()[rows] - values
-        settled = careful or not switched
-        goal = max(rounding, 0 if careful else tolerance / (1 + reach))
-        goal = goal if settled else max(goal, (high - low) * min(0.03, (high - low) / residuals[0]))
-        values = values + _accumulate(chain, gain, discount, goal, settled, bool(live.all()))
-        q = _q(table, discount, values)
-    assert actions is not None
+        careful |= two_players and stalled > 20
+        actions = _wait(table, actions, better) if careful else better
+        gain = np.where(actions == better, backed, current) - values if careful else change
+        settled, goal = careful or unchanged > 0, 0 if careful else tolerance / (1 + reach)
+        if not settled:  # little accuracy is needed while the policy still changes
+            goal = max(goal, span * min(0.03, span / residuals[0]))
+        chains, shift = _each(chain, blocks, np.split(actions, cuts)), reach * live.all()
+        values = values + _accumulate(chains, gain, max(goal, rounding), settled, shift)
     values = np.where(live, backed + reach * (low + high) / 2, 0)
-    return Solved(values, actions, error, 1 + reach, residuals)
+    return Solved(values, better, error, 1 + reach, residuals)
 
 
 def _accumulate(
-    chain: Any, gain: np.ndarray, discount: float, goal: float, insist: bool, stochastic: bool
+    chains: list[Any], gain: np.ndarray, goal: float, insist: bool, shift: float = 0
 ) -> np.ndarray:
-    """x = gain + discount * chain @ x, to a residual of `goal`; with `insist`, at any cost."""
-    total, term, spread = gain.copy(), gain, np.inf
+    """x = gain + chain @ x, to a residual of `goal`; with `insist`, at any cost.
+
+    `chains` are the chain's blocks of rows. `shift` sums a constant's geometric series, if known.
+    """
+    scale = max(gain.max(), -gain.min(), 1e-300)  # keeps single precision in range
+    term, goal = (gain / scale).astype(chains[0].dtype), goal / scale
+    total, spread, cuts = term.copy(), np.inf, np.cumsum([x.shape[0] for x in chains])[:-1]
+    spare = np.empty_like(term)
+
+    def advance(chain: Any, total: np.ndarray, out: np.ndarray) -> tuple[float, float]:
+        out[:] = chain @ term
+        total += out
+        return out.min(), out.max()
+
+    totals, outs = np.split(total, cuts), [np.split(x, cuts) for x in (term, spare)]
     for sweep in range(1, 100_000 if insist else SWEEPS):
-        term = chain @ term
-        term *= discount
-        total += term
-        low, high = term.min(), term.max()
+        lows, highs = zip(*_each(advance, chains, totals, outs[sweep % 2]), strict=True)
+        term, spare, low, high = spare, term, float(min(lows)), float(max(highs))
         if high - low <= goal or (sweep % SWEEPS == 0 and high - low > 0.9 * spread):
             break
         spread = high - low if sweep % SWEEPS == 0 else spread
     if high - low > goal and insist:
-        return _solve_linear(chain, gain, discount, goal, total)
-    # What is left is nearly constant, and a constant's geometric series is known.
-    return total + discount / (1 - discount) * (low + high) / 2 if stochastic else total
+        return scale * _solve_linear(sparse.vstack(chains, "csr"), gain / scale, goal, total)
+    return scale * (total.astype(float) + shift * (low + high) / 2)
 
 
-def _solve_linear(
-    chain: Any, gain: np.ndarray, discount: float, goal: float, guess: np.ndarray
-) -> np.ndarray:
+def _solve_linear(chain: Any, gain: np.ndarray, goal: float, guess: np.ndarray) -> np.ndarray:
     """For chains that mix slowly. Krylov suits tangled ones; those that defeat it factor well."""
     from scipy.sparse.linalg import bicgstab, splu
 
-    system = sparse.eye_array(len(gain), format="csr") - discount * chain
+    system = sparse.eye_array(len(gain), format="csr") - chain
     if len(gain) > 1000:
         with np.errstate(all="ignore"):
             x, _ = bicgstab(system, gain, guess, rtol=1e-10, atol=goal, maxiter=200)
@@ -151,15 +189,19 @@ def _undiscounted(table: Table, nearly: Solved, iterations: int) -> Solved:
             return failed
         chain = sparse.diags_array(1.0 * ~endless) @ chain
         values = np.where(endless, 0, values)
-        rounding, gain = _rounding(table, values), one_step(rewards, 1, chain @ values) - values
-        values = values + _accumulate(chain, gain, 1, rounding / 4, True, False)
+        rounding, gain = (
+            _rounding(values, abs(table.rewards).max()),
+            one_step(rewards, 1, chain @ values) - values,
+        )
+        values = values + _accumulate([chain], gain, rounding / 4, True)
         q = _q(table, 1, values)
-        residuals.append(float(abs(best_value(q, table.legal, table.maximizer) - values).max()))
-        actions, switched = _improve(table, q, actions, 1e3 * rounding, True)
-        polished = 0 if switched else polished + 1
+        backed, _, better = _review(table, q, actions, 1e3 * rounding)
+        residuals.append(float(abs(backed - values).max()))
+        polished = polished + 1 if (better == actions).all() else 0
+        actions = _wait(table, actions, better)
         if polished and (residuals[-1] <= 1e3 * rounding or polished > 2):
             # No action is better, so the error is the residual summed over the moves left.
-            moves = _accumulate(chain, 1.0 * ~endless, 1, 1e-2, True, False)
+            moves = _accumulate([chain], 1.0 * ~endless, 1e-2, True)
             horizon = 1 + 1.02 * float(moves.max())
             actions = _ending(table, q, actions, 1e3 * rounding)
             return Solved(values, actions, (residuals[-1] + rounding) * horizon, horizon, residuals)

@@ -1,6 +1,7 @@
 """A finite game as float64 sparse matrices on the host: what the exact solver works on."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,23 @@ class Table:
             )
         legal = np.ascontiguousarray(legal | terminal)
         return Table(matrix, rewards.reshape(legal.shape), legal, maximizer, terminal, precision)
+
+    @functools.cached_property
+    def blocks(self) -> list["Table"]:
+        """Runs of states, each with transitions [A * n, S], that fit a cache and suit a thread."""
+        actions, states = self.legal.shape
+        count = -(-actions * states // 2**17)
+        if count == 1:
+            return [self]
+        rows = np.arange(actions * states).reshape(actions, states)
+        parts = (rows, self.rewards, self.legal, self.maximizer, self.terminal)
+        pieces = zip(*(np.array_split(x, count + count % 2, -1) for x in parts), strict=True)
+        return [
+            Table(
+                self.transitions[own.ravel()], r.copy(), legal.copy(), movers, ends, self.precision
+            )
+            for own, r, legal, movers, ends in pieces
+        ]
 
     def following(self, policy: np.ndarray, where: np.ndarray) -> "Table":
         """The game in which the states `where` [S] must play `policy` [A, S], as their action 0."""

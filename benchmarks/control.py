@@ -14,10 +14,10 @@ from .harness import KEY, in_fresh_process, installed, once, report
 
 # The return to reach, the wanted speed-up, and solve's budget.
 TASKS = {
-    "Pendulum-v1": (-155, 5, 1.7e6),
-    "MountainCar-v0": (-100, 5, 2.2e6),
+    "Pendulum-v1": (-155, 5, 2.05e6),
+    "MountainCar-v0": (-100, 5, 1.6e6),
     "CartPole-v1": (495, 2, 1.2e6),
-    "Acrobot-v1": (-85, 2, 8e6),
+    "Acrobot-v1": (-85, 2, 6e6),
 }
 _SMALL = {
     "num_envs": 5,

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from .backup import best_action, best_value, one_step, preference
+from .progress import counted
 from .table import Table
 
 EPS = float(np.finfo(float).eps)
@@ -111,7 +112,7 @@ def _discounted(
         matrix.data = np.multiply(matrix.data, discount, dtype=float if settled else np.float32)
         return matrix
 
-    for _ in range(iterations):
+    for _ in counted(iterations, "iterations"):
         blank, slack = not values.any(), _rounding(values, largest)
         reviews = _each(review, blocks, np.split(actions, cuts))
         backed, current, better = map(np.concatenate, zip(*reviews, strict=True))
@@ -181,7 +182,7 @@ def _undiscounted(table: Table, nearly: Solved, iterations: int) -> Solved:
     """Policy iteration at discount 1. Play that never ends is worth 0 if it pays nothing."""
     values, actions, residuals = nearly.values, nearly.actions, nearly.residuals
     failed, polished = Solved(values, actions, np.inf, np.inf, residuals), 0
-    for _ in range(iterations):
+    for _ in counted(iterations, "iterations"):
         rows = _rows(actions)
         chain, rewards = table.transitions[rows], table.rewards.ravel()[rows]
         endless = _recurrent(chain)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from tqdm import tqdm
 
+from .progress import progress
 from .seeds import nth_key
 from .struct import is_concrete
 
@@ -26,11 +26,6 @@ def read_count(count: Array, more: Any = 0) -> Any:
     xp: Any = np if is_concrete((count, more)) else jnp
     high, low = xp.asarray(count, float)
     return high * _BASE + low + xp.asarray(more, float)
-
-
-def progress(total: float | None, unit: str) -> Any:
-    """A bar that shows on a terminal only, and only once a run has lasted."""
-    return tqdm(total=total, unit=f" {unit}", disable=None, delay=2, leave=False)
 
 
 class Run(NamedTuple):

@@ -13,6 +13,7 @@ from scipy import sparse
 from . import batch, rules
 from .backup import Branches
 from .core import Game, State
+from .progress import counted
 from .seeds import Seed, mix
 from .table import Table
 
@@ -133,9 +134,7 @@ def enumerate_states(game: Game, limit: int, starts: State = None) -> Reached:
     block = max(1, min(1024, 2**19 // (fan * rules.state_size(game))))
     levels: list[Any] = []
     rows = []
-    while len(frontier_prints):
-        if len(levels) > MAX_DEPTH:
-            raise TooLarge(f"The game has states more than {MAX_DEPTH:,} moves from its starts.")
+    for _ in counted(MAX_DEPTH + 1, "moves explored"):
         levels.append((frontier, frontier_prints))
         found, unchecked = [], 0
         for start in range(0, len(frontier_prints), block):
@@ -149,6 +148,10 @@ def enumerate_states(game: Game, limit: int, starts: State = None) -> Reached:
         frontier, frontier_prints = _distinct(found)
         known = np.insert(known, np.searchsorted(known, frontier_prints), frontier_prints)
         _refuse_above(limit, len(known))
+        if not len(frontier_prints):
+            break
+    else:
+        raise TooLarge(f"The game has states more than {MAX_DEPTH:,} moves from its starts.")
     states, prints = batch.concatenate(levels)
     order = prints.argsort()
     states = batch.take(states, order)

@@ -17,8 +17,8 @@ from .core import Game, Solution
 from .discretize import Discretization, cost, exact_outcomes, place, simulate
 from .functions import Lookahead, Policy
 from .iterate import solve_table
-from .loop import progress
 from .noise import Choice
+from .progress import progress
 from .region import Region, follow
 from .seeds import nth_key, split
 from .table import MalformedGame

@@ -1,7 +1,6 @@
 """Networks as flat arrays, and minibatch gradient descent inside one compiled loop."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +55,10 @@ class _Form:
 
 
 class Network(Struct):
-    """A Flax NNX module as a pytree of arrays. `form` is its graph, or an MLP's layer sizes."""
+    """A Flax NNX module, whose graph is `form`; or a perceptron, whose activation it names.
+
+    The perceptron is plain arrays because NNX can lag behind JAX, and then fails to import.
+    """
 
     params: tuple[Array, ...]
     fixed: tuple[Array, ...]
@@ -78,34 +80,21 @@ class Network(Struct):
     @staticmethod
     def mlp(key: Array, sizes: tuple[int, ...], linear: bool = False) -> "Network":
         """A SiLU perceptron with these layer sizes, whose output starts at 0."""
-        shapes = [x.shape for x in _mlp(sizes, linear).params]
-        params = [
-            jax.random.normal(key, shape) * (2 / shape[0]) ** 0.5
-            if len(shape) == 2
-            else 0.5 * jax.random.normal(key, shape)  # spreads the bends over the inputs' range
-            for key, shape in zip(split(key, len(shapes)), shapes, strict=True)
-        ]
-        return Network((*params[:-2], *map(jnp.zeros_like, params[-2:])), (), (sizes, linear))
+        params, keys = [], iter(split(key, 2 * len(sizes)))
+        for inputs, outputs in itertools.pairwise(sizes):
+            params.append(jax.random.normal(next(keys), (inputs, outputs)) * (2 / inputs) ** 0.5)
+            params.append(jax.random.normal(next(keys), (outputs,)) / 2)  # spreads the bends out
+        last = map(jnp.zeros_like, params[-2:])
+        return Network((*params[:-2], *last), (), "linear" if linear else "silu")
 
     def __call__(self, x: Array) -> Any:
-        from flax import nnx
+        if isinstance(self.form, _Form):
+            from flax import nnx
 
-        form = _mlp(*self.form).form if isinstance(self.form, tuple) else self.form
-        return nnx.merge(form.graph, *jax.tree.unflatten(form.structure, self.params + self.fixed))(
-            x
-        )
-
-
-@functools.cache
-def _mlp(sizes: tuple[int, ...], linear: bool) -> Network:
-    """The graph of a perceptron, with shapes in place of its weights."""
-    from flax import nnx
-
-    def build() -> Any:
-        rngs = nnx.Rngs(0)
-        layers: list[Any] = []
-        for inputs, outputs in itertools.pairwise(sizes):
-            layers += [nnx.Linear(inputs, outputs, rngs=rngs), jax.nn.silu]
-        return Network.of(nnx.Sequential(*layers[: -1 : 1 + linear]))
-
-    return jax.eval_shape(build)
+            states = jax.tree.unflatten(self.form.structure, self.params + self.fixed)
+            return nnx.merge(self.form.graph, *states)(x)
+        for layer, (kernel, bias) in enumerate(
+            zip(self.params[::2], self.params[1::2], strict=True)
+        ):
+            x = (jax.nn.silu(x) if layer and self.form == "silu" else x) @ kernel + bias
+        return x

@@ -15,7 +15,7 @@ import jaxeis
 from jaxeis import Checkpoint, CheckpointError, games, load, save
 
 from . import oracles, worker
-from .test_regress import POINTS, Plane, Small, fit
+from .test_regress import POINTS, Plane, fit, own_network
 
 FIXTURE = Path(__file__).parent / "format-1"
 
@@ -31,14 +31,12 @@ def test_solutions_models_and_states_come_back_whole(key, tmp_path):
     table, pig = games.garnet(states=5), games.Pig(2, (0, 1))
     data = jaxeis.Transitions([0, 1], [0, 1], [1, 2], [1, 0])
     state = worker.loop().init(key, games.CaseStudy())
-    network = jaxeis.Neural(Small(), steps=1)
     things = [
         (jaxeis.value_iteration(table), [table]),
         (jaxeis.value_iteration(pig), [pig]),
         (jaxeis.LowRankModel(2).init(key, table, jaxeis.data.cleaned(table, data)), [table]),
         ({"state": state, "key": key, "text": "=1+1 </b>", "empty": np.zeros(0)}, []),
         (fit(jaxeis.Neural(hidden=(4,), steps=1), POINTS, POINTS[:, 0]), [Plane()]),
-        (fit(network, POINTS, POINTS[:, 0]), [Plane(), network]),
     ]
     for index, (thing, parts) in enumerate(things):
         save(tmp_path / str(index), thing)
@@ -46,6 +44,14 @@ def test_solutions_models_and_states_come_back_whole(key, tmp_path):
         assert jax.tree.structure(back) == jax.tree.structure(thing)
         for a, b in zip(jax.tree.leaves(back), jax.tree.leaves(thing), strict=True):
             assert np.all(a == b) and np.shape(a) == np.shape(b)
+
+
+def test_your_own_network_is_loaded_with_its_regressor(tmp_path):
+    regressor = own_network(steps=2)
+    value, _ = fit(regressor, POINTS, POINTS[:, 0])
+    save(tmp_path / "value", value)
+    back = load(tmp_path / "value", Plane(), regressor)
+    np.testing.assert_array_equal(back(POINTS), value(POINTS))
 
 
 def test_bad_folders_give_clear_errors_and_are_left_alone(tmp_path):

@@ -70,7 +70,7 @@ def test_fields_without_annotations_and_with_lists():
         (lambda: jaxeis.PUCT(2.5), "simulations"),
         (lambda: jaxeis.Grid(0), "cells"),
         (lambda: jaxeis.Grid(bounds=(1, 0)), "bounds"),
-        (lambda: jaxeis.Neural(network=len), "nnx.Module"),
+        (lambda: jaxeis.Neural(steps=0), "steps"),
         (lambda: jaxeis.EIS(regressor=jaxeis.Grid), "instance"),
         (lambda: jaxeis.EpsilonGreedyPlay(epsilon=2), "epsilon"),
         (lambda: jaxeis.IterVAML(loss="mle"), "one of"),

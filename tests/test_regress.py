@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from scipy.spatial import KDTree
 
 import jaxeis
@@ -28,16 +27,20 @@ class Plane(jaxeis.Game):
         return jax.random.uniform(key, (3,), minval=-1, maxval=1)
 
 
-class Small(nnx.Module):
-    def __init__(self):
-        self.first, self.last = (
-            nnx.Linear(2, 32, rngs=nnx.Rngs(0)),
-            nnx.Linear(32, 3, rngs=nnx.Rngs(1)),
-        )
+def own_network(**settings):
+    """A `Neural` with a user's module. NNX does not import on every release of JAX."""
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
-    def __call__(self, x):
-        output = self.last(jnp.tanh(self.first(x)))
-        return output[0], output[1:]
+    class Small(nnx.Module):
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.first, self.last = nnx.Linear(2, 32, rngs=rngs), nnx.Linear(32, 3, rngs=rngs)
+
+        def __call__(self, x):
+            output = self.last(jnp.tanh(self.first(x)))
+            return output[0], output[1:]
+
+    return jaxeis.Neural(Small(), **settings)
 
 
 @jax.jit
@@ -59,12 +62,14 @@ REGRESSORS = {
     "cells": jaxeis.Grid(12, interpolate=False),
     "neighbors": jaxeis.NearestNeighbors(),
     "neural": jaxeis.Neural(steps=600, hidden=[32, 32], learning_rate=0.01),
-    "own": jaxeis.Neural(Small(), optax.adam(0.01), steps=600),
 }
-every_regressor = pytest.mark.parametrize("regressor", REGRESSORS.values(), ids=REGRESSORS)
 
 
-@every_regressor
+@pytest.fixture(scope="module", params=[*REGRESSORS, "own"])
+def regressor(request):
+    return REGRESSORS.get(request.param) or own_network(optimizer=optax.adam(0.01), steps=600)
+
+
 def test_players_stay_apart_and_missing_values_are_ignored(regressor):
     truth = 1000 + POINTS[:, 0] + np.sign(POINTS[:, 2]) * (3 + POINTS[:, 1] ** 2)
     weights = 1.0 * (np.arange(4000) % 7 > 0)
@@ -73,7 +78,6 @@ def test_players_stay_apart_and_missing_values_are_ignored(regressor):
     assert (policy(POINTS).argmax(1) == (POINTS[:, 0] > 0)).mean() > 0.95
 
 
-@every_regressor
 def test_a_constant_feature_and_target(regressor):
     value, _ = fit(regressor, POINTS * [1, 0, 1], np.full(4000, 7.0))
     np.testing.assert_allclose(value(POINTS), 7, atol=1e-3)

@@ -109,9 +109,24 @@ def preference(q: Any, legal: Any, maximizer: Any) -> Any:
     return _xp(q).where(legal, q * sign(maximizer)[None], -WORST)
 
 
+@jax.custom_jvp
+def _largest(scores: Array) -> Array:
+    return scores.max(0)
+
+
+@_largest.defjvp
+def _follow_the_largest(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """JAX's own rule divides by the entries that equal the maximum. That is 0 / 0 when XLA
+    computes them twice and rounds differently."""
+    (scores,), (tangent,) = primals, tangents
+    chosen = jax.nn.one_hot(scores.argmax(0), len(scores), dtype=bool, axis=0)
+    return _largest(scores), jnp.where(chosen, tangent, 0).sum(0)
+
+
 def best_value(q: Any, legal: Any, maximizer: Any) -> Any:
     """The max or min [...] of Q [A, ...] over the legal actions; NaN if there are none."""
-    best = preference(q, legal, maximizer).max(0)
+    scores = preference(q, legal, maximizer)
+    best = _largest(scores) if isinstance(scores, Array) else scores.max(0)
     return _xp(q).where(best <= -WORST, float("nan"), best * sign(maximizer))
 
 

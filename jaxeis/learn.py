@@ -93,7 +93,7 @@ def learn(
             rate = float(before.rate) * min(1, 0.05 + 2 * left)
             loop = eis.replace(regressor=eis.regressor.replace(learning_rate=rate))
             state, info = loop.step(nth_key(key, iteration), game, state)
-            largest.append(info["change"])
+            largest.append((info["change"], info["fit"]))
         value, policy = Value(game, state.model), Policy(game, state.model)
         error, calls = estimate_error(nth_key(key, iterations), game, value, policy, width=width)
         total = before.spent + iterations * each + float(calls)
@@ -124,8 +124,10 @@ def learn(
     )
 
 
-def _diverged(before: EISState, after: EISState, changes: np.ndarray) -> bool:
-    """Targets that are not finite, or that run away from the fit instead of settling on it."""
-    early, late = (np.median(part) for part in np.array_split(np.repeat(changes, 2), 2))
+def _diverged(before: EISState, after: EISState, gaps: np.ndarray) -> bool:
+    """From each iteration's `change` and `fit` [T, 2]: whether the targets are not finite, run
+    away from the fit instead of settling on it, or are missed by far more than their spread."""
+    early, late = (np.median(part) for part in np.array_split(gaps[:, 0].repeat(2), 2))
     runs_away = late > 4 * early and late > 10 * float(before.model.scale[0]) > 0
-    return bool(runs_away or not after.finite)
+    size = float(after.model.scale[0] + 1e-4 * abs(after.model.mean[0]))
+    return bool(runs_away or not (after.finite and gaps[-1, 1] <= 100 * size < np.inf))

@@ -74,11 +74,16 @@ class _TreeSearch(Search):
 
 
 def _best(node: Node, scores: Array, among: Any = True) -> Array:
-    """The first allowed action [B] with the top score. `argmax` would not vectorise."""
-    allowed, actions = (node.prior > 0) & among, jnp.arange(len(scores), dtype=jnp.int32)[:, None]
-    scores = jnp.where(allowed, scores, -jnp.inf)
-    top = allowed & ~(scores < scores.max(0, keepdims=True))
-    return jnp.where(top, actions, len(scores) - 1).min(0)
+    return jnp.where((node.prior > 0) & among, scores, -jnp.inf).argmax(0)
+
+
+def _best_quickly(node: Node, scores: Array) -> Array:
+    """`_best` in steps that vectorise. XLA may compute the scores twice, so their last steps must
+    round the same way each time: no products that it could fuse into sums."""
+    count, allowed = len(scores), node.prior > 0
+    top = ~(scores < jnp.where(allowed, scores, -jnp.inf).max(0, keepdims=True))
+    order = jnp.arange(count, dtype=jnp.int32)[:, None] + jnp.where(top, 0, count)
+    return jnp.where(allowed, order, 2 * count).min(0) % count
 
 
 def _randomness(game: Game) -> tuple[bool, bool]:
@@ -203,7 +208,7 @@ class PUCT(_Guided):
         low, high = jnp.minimum(q.min(0), node.mean), jnp.maximum(q.max(0), node.mean)
         value = jnp.where(tried, q - low[None], 0) / jnp.maximum(high - low, 1e-8)[None]
         weight = jnp.sqrt(visits) * (self.exploration + jnp.log((visits + 19653) / 19652))
-        return _best(node, value + weight[None] * node.prior / (node.visits + 1))
+        return _best_quickly(node, value + weight[None] * node.prior / (node.visits + 1))
 
     def _decide(self, node: Node, q: Array, context: Any) -> tuple[Array, Array]:
         visits = jnp.where(node.prior > 0, node.visits + 1e-9, 0)
@@ -255,7 +260,7 @@ class GumbelMCTS(_Guided):
         scores = self._improved(node) - node.visits / (1 + visits)
         if not self.plain:  # one unlucky return would otherwise rule an action out for good
             scores += 2 * (((node.visits + 1) * len(scores)) ** 2 <= visits)
-        return _best(node, scores)
+        return _best_quickly(node, scores)
 
     def _at_root(self, node: Node, simulation: Any, context: Any) -> Array:
         base, schedules, considered = context

@@ -207,5 +207,5 @@ class _Design(NamedTuple):
         if slack is None:
             return jnp.where(seen, means, start + change)
         known = jnp.where(weights > 0, values, values[weights.argmax()])
-        low, high = known.min(), known.max()
+        low, high = known[known.argmin()], known[known.argmax()]
         return jnp.clip(start + change, low - slack * (high - low), high + slack * (high - low))

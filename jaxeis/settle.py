@@ -31,13 +31,18 @@ def settle(
         q = sums[0] / jnp.where(visits > 0, sums[1], 1) if sampled else sums[0]
         lost = exact & (edges[MEAN] * sign[None] <= -game.value_bound * (1 - 1e-6))
         most = jnp.where(lost, 0, visits).max(0)
-        trusted = (visits > 0) & ((2 * visits >= most[None]) | exact)
+        whole = sums[1] > 1 - 1e-5 if sampled else visits > 0  # every outcome has been seen
+        often = 2 * visits * (1 + whole) >= most[None]
+        trusted = (visits > 0) & (often | (whole if sampled else exact))
         best = backup.best_value(q, trusted, sign > 0)
-        # With little tried below it, a node's own estimate is the better guess.
-        trust = jnp.where(visits > 0, prior, 0).sum(0) ** 2
+        # With little tried below it, a node's own estimate is the better guess: above all when it
+        # is the higher, since an untried action may earn it.
+        seen = sums[1] if sampled and shape.branches.exact else visits > 0
+        tried = (prior * seen).sum(0)
+        trust = jnp.where(sign * (best - raw[index]) < 0, tried**6, tried**2)
         if sampled:
-            complete = jnp.where(trusted, sums[1], 1).min(0) > 1 - 1e-5
-            trust *= jnp.where(complete, 1, most / (most + (16 if shape.branches.exact else 8)))
+            patience = 16 if shape.branches.exact else 8
+            trust *= jnp.where((whole | ~trusted).all(0), 1, most / (most + patience))
         sure = (facts.next == PROVEN) | (index == 0) | (shape.expansions > 1)
         trust = jnp.where(sure, 1, trust)
         best = jnp.where(trusted.any(0), best, raw[index])

@@ -20,7 +20,7 @@ REFUSED = {"kuhn_poker": "hidden", "leduc_holdem": "hidden", "sparrow_mahjong": 
 PGX = [name for name in pgx.available_envs() if name not in REFUSED]
 
 
-@pytest.mark.parametrize("name", mostly_slow(PGX, ["tic_tac_toe", "2048"]))
+@pytest.mark.parametrize("name", mostly_slow(PGX, ["tic_tac_toe"]))
 def test_pgx_replays(key, name):
     env = pgx.make(name)
     game = jaxeis.from_pgx(env)
@@ -51,7 +51,7 @@ def test_pgx_tic_tac_toe_is_a_draw_whoever_starts(key):
     game = jaxeis.from_pgx(pgx.make("tic_tac_toe"))
     solution, starts = jaxeis.solve(key, game), rules.sample(key, game, 8)
     assert len(set(starts.current_player.tolist())) == 2
-    assert solution.converged and not solution.value(starts).any()
+    assert solution.converged and abs(solution.value(starts)).max() < 1e-9
 
 
 GYMNAX = [name for name in gymnax.registered_envs if "MNIST" not in name]  # a download

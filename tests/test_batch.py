@@ -36,6 +36,7 @@ def test_a_sharded_search_is_the_same_and_silent(key, mesh, search):
     )
 
 
+@pytest.mark.slow
 def test_sharded_loops_are_the_same(key, mesh):
     states = oracles.CASE_STATES
     np.testing.assert_allclose(

@@ -78,6 +78,7 @@ def test_counts_do_not_overflow():
     ],
     ids=["fixed-neighbors-cover", "puct-grid-boltzmann", "gumbel-neural-greedy"],
 )
+@pytest.mark.slow
 def test_parts_combine(key, eis):
     tables, game = (
         oracles.random_tables(2, discount=0.5),

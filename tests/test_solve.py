@@ -51,6 +51,7 @@ def test_replacement(key):
     assert x[solution.action(x).argmax()] == pytest.approx(oracles.THRESHOLD, abs=0.02)
 
 
+@pytest.mark.slow
 def test_showcase_showdown(key):
     game, totals = games.ShowcaseShowdown(), np.linspace(0, 1, 1001)
     solution = solve(key, game, 0.03)

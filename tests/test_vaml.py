@@ -118,6 +118,7 @@ def test_the_squared_model_error_falls_as_one_over_n(key):
     assert 8 < mean_square(20) / mean_square(320) < 32
 
 
+@pytest.mark.slow
 def test_policy_evaluation_with_virtual_samples(key):
     tables = _, r, discount, *_ = mdp(2)
     (data, counts), game = logged(tables, 100), jaxeis.TabularGame(*tables)
@@ -151,6 +152,7 @@ def test_policy_evaluation_with_virtual_samples(key):
     ],
     ids=["fitted-q", "planner"],
 )
+@pytest.mark.slow
 def test_a_two_player_game_from_fresh_data(key, loop):
     solution = loop.run(key, CaseStudy(), 25)
     assert oracles.case_error(solution.value) < 0.25 and solution.transitions == 26 * 512
@@ -159,6 +161,7 @@ def test_a_two_player_game_from_fresh_data(key, loop):
 
 
 @pytest.mark.parametrize("ending", [0.0, 0.5])
+@pytest.mark.slow
 def test_endings_are_learned_and_time_limits_are_not_endings(key, ending):
     rng = np.random.default_rng(0)
     states, ended = rng.random(2000), rng.random(2000) < ending

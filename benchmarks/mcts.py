@@ -171,11 +171,12 @@ def stochastic(quick: bool) -> None:
 
     (peer,) = race(lambda: theirs(states), repeats=2)
     for rule, search in SEARCHES.items():
-        (pilot,) = race(
-            lambda search=search: search(8 if quick else 512)(KEY, game, leaf, states), repeats=2
-        )
-        simulations = 8 if quick else int(0.7 * 512 * peer.warm / pilot.warm)
-        (ours,) = race(lambda s=search(simulations): s(KEY, game, leaf, states).value, repeats=2)
+        for simulations in [8] if quick else [512, 256, 128]:  # the most that take no longer
+            (ours,) = race(
+                lambda s=search(simulations): s(KEY, game, leaf, states).value, repeats=2
+            )
+            if ours.warm <= peer.warm:
+                break
         figure = (
             f"{error(ours.result):.3f} in {ours.warm:.2f} s, "
             f"against {error(peer.result):.3f} in {peer.warm:.2f} s"

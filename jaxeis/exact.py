@@ -122,7 +122,9 @@ def solve_reached(
     size, span = float(abs(solved.values).max()), float(np.ptp(solved.values))
     error = solved.error
     if np.isfinite(error):
+        # The result, the table and the discount were each rounded.
         error += unit * size + table.precision * (largest + span) * solved.horizon
+        error += float(np.finfo(np.asarray(game.discount).dtype).eps) / 2 * size * solved.horizon
     if tolerance is None:
         converged = solved.error <= max(goal, 1e-10 * (size + largest) * solved.horizon) < np.inf
     else:

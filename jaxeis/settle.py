@@ -41,8 +41,9 @@ def settle(
         tried = (prior * seen).sum(0)
         trust = jnp.where(sign * (best - raw[index]) < 0, tried**6, tried**2)
         if sampled:
-            patience = 16 if shape.branches.exact else 8
-            trust *= jnp.where((whole | ~trusted).all(0), 1, most / (most + patience))
+            trust *= jnp.where(
+                (whole | ~trusted).all(0), 1, most / (most + (16 if shape.branches.exact else 8))
+            )
         sure = (facts.next == PROVEN) | (index == 0) | (shape.expansions > 1)
         trust = jnp.where(sure, 1, trust)
         best = jnp.where(trusted.any(0), best, raw[index])

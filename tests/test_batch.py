@@ -18,6 +18,7 @@ def mesh():
 @pytest.mark.parametrize(
     "search", [jaxeis.SparseSampling(2, 4), jaxeis.PUCT(12)], ids=["sparse", "puct"]
 )
+@pytest.mark.slow
 def test_a_sharded_search_is_the_same_and_silent(key, mesh, search):
     sharded, states = search.replace(mesh=mesh), oracles.CASE_STATES[::62]
     assert len(states) % 4

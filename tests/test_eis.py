@@ -29,6 +29,7 @@ def test_case_study(key):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_compiled_call(key):
     def run(key, discount):
         solution = EIS().run(key, CaseStudy(discount), 25)

@@ -23,6 +23,7 @@ def test_random_tic_tac_toe_and_a_search_against_it(key):
     assert np.isnan(jaxeis.play(key, TicTacToe(), lambda s: 0, episodes=2).mean)
 
 
+@pytest.mark.slow
 def test_exploitability(key):
     tables = p, r, discount, maximizer, legal, terminal = oracles.random_tables(5, discount=0.3)
     game, actions = jaxeis.TabularGame(*tables), legal.argmax(1)

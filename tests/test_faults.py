@@ -136,6 +136,7 @@ class Coin(jaxeis.Game):
     ],
     ids=SEARCHES,
 )
+@pytest.mark.slow
 def test_the_planner_does_not_see_the_future(key, search):
     assert abs(search(key, Coin(), None, [0] * 256).q.mean()) < 0.35  # it would be 1 or 2
     outcome = jaxeis.play(key, Coin(), search)
@@ -180,6 +181,7 @@ def test_piglet(key, search):
     assert plan.value == pytest.approx(4 / 7, abs=0.02)
 
 
+@pytest.mark.slow
 def test_leaving_the_sampled_region_shows_or_is_corrected(key):
     game, x = Drift(gain=1, push=1), np.linspace(-1, 1, 50)
     optimal = -sum(0.5**t * (x + t) ** 2 for t in range(60))

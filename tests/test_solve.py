@@ -45,6 +45,7 @@ def test_discretize(key):
     assert oracles.case_error(finite.value(values)) < 1.5e-3
 
 
+@pytest.mark.slow
 def test_replacement(key):
     solution, x = solve(key, games.Replacement(), 0.2), np.linspace(0, 10, 2001)
     assert abs(solution.value(x) - oracles.replacement(x)).max() <= solution.error <= 0.2
@@ -60,6 +61,7 @@ def test_showcase_showdown(key):
     assert totals[actions.argmin()] == pytest.approx(0.5705565, abs=0.005)
 
 
+@pytest.mark.slow
 def test_unbounded_noise(key):
     solution, x = solve(key, Drift(gain=0.9, std=0.5, discount=0.8), 0.1), np.linspace(-1, 1, 41)
     assert (
@@ -108,6 +110,7 @@ class Wide(jaxeis.Game):
         return jax.random.uniform(key, (8,), minval=-1, maxval=1)
 
 
+@pytest.mark.slow
 def test_many_features_get_a_network(key):
     solution = solve(key, Wide(), 0.2, budget=2e6)
     x = np.random.default_rng(0).uniform(-1, 1, (200, 8))

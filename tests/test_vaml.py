@@ -81,6 +81,7 @@ def model_errors(key, loop, tables, data, iterations):
         yield state, values, learned, (tables[0] - learned) @ values
 
 
+@pytest.mark.slow
 def test_theorem_2_and_the_gain_over_likelihood(key):
     tables = p, r, discount, *_ = mdp(1)
     data, game, optimal = (
@@ -107,6 +108,7 @@ def test_theorem_2_and_the_gain_over_likelihood(key):
     assert likelihood.history.keys() >= {"model_error", "regression_error"}
 
 
+@pytest.mark.slow
 def test_the_squared_model_error_falls_as_one_over_n(key):
     def mean_square(each):
         runs = [

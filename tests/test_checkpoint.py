@@ -16,6 +16,7 @@ from jaxeis import Checkpoint, CheckpointError, games, load, save
 
 from . import oracles, worker
 from .test_regress import POINTS, Plane, fit, own_network
+from .test_solve import Wide
 
 FIXTURE = Path(__file__).parent / "format-1"
 
@@ -98,6 +99,24 @@ def test_ctrl_c_keeps_the_work_and_the_run_resumes(tmp_path, monkeypatch):
     with pytest.raises(CheckpointError, match="damaged"):
         worker.run(checkpoint)
     assert sorted(tmp_path.iterdir()) == saves
+
+
+@pytest.mark.slow
+def test_itervaml_and_solve_resume(key, tmp_path):
+    loop = jaxeis.IterVAML(jaxeis.LowRankModel(2, steps=2), explorer=jaxeis.UniformStates(64))
+    game = games.garnet(states=5)
+    loop.run(key, game, 2, checkpoint=Checkpoint(tmp_path / "vaml"))
+    resumed = loop.run(key, game, 4, checkpoint=Checkpoint(tmp_path / "vaml"))
+    chex.assert_trees_all_equal(resumed, loop.run(key, game, 4))
+    save(tmp_path / "solution", resumed)
+    chex.assert_trees_all_equal(load(tmp_path / "solution", game), resumed)
+
+    checkpoint = Checkpoint(tmp_path / "solve", every=1)
+    whole = jaxeis.solve(key, Wide(), 1e-6, budget=6e5, checkpoint=checkpoint)
+    shutil.rmtree(max((tmp_path / "solve").iterdir()))
+    chex.assert_trees_all_equal(
+        jaxeis.solve(key, Wide(), 1e-6, budget=6e5, checkpoint=checkpoint), whole
+    )
 
 
 def start(folder, *arguments):

@@ -125,7 +125,7 @@ def test_policy_evaluation_with_virtual_samples(key):
     tables = _, r, discount, *_ = mdp(2)
     (data, counts), game = logged(tables, 100), jaxeis.TabularGame(*tables)
     expected = oracles.policy_value(counts, r, discount, np.full((STATES, ACTIONS), 0.5))
-    model = LowRankModel(3, samples=2, batch_size=1200, steps=60, learning_rate=0.05)
+    model = LowRankModel(3, samples=2, batch_size=512, steps=150, learning_rate=0.05)
     errors = [
         abs(
             IterVAML(model, loss=loss, policy=lambda s: jnp.ones(2) / 2, holdout=0)

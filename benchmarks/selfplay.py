@@ -23,7 +23,7 @@ def tic_tac_toe(quick: bool) -> None:
         jaxeis.SparseSampling(2), jaxeis.Neural(hidden=(128, 128), steps=64), explorer, replay=4
     )
     runs = [
-        once(lambda k=k: eis.run(k, game, 1 if quick else 50))
+        once(lambda k=k: eis.run(k, game, 1 if quick else 200))
         for k in jax.random.split(KEY, 1 if quick else 5)
     ]
     gaps = [jaxeis.exploitability(KEY, game, solution.action).mean for _, solution in runs]

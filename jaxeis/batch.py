@@ -12,7 +12,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from . import rules
 from .core import Game, State
+from .seeds import nth_key
 from .struct import is_concrete
+
+BLOCK = 4096  # states in a call from the host
 
 
 def on_cpu() -> bool:
@@ -149,6 +152,22 @@ def map_on_host(function: Callable[[Any], Any], items: Any, block: int) -> Any:
     rows = np.minimum(np.arange(-(-total // block) * block), total - 1).reshape(-1, block)
     parts = jax.device_get([function(take(items, part)) for part in rows])
     return take(concatenate(parts), slice(total))
+
+
+def brief(function: Callable[..., Any]) -> Any:
+    """`jit` for a function that the host calls, and that takes longer to compile than to run."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
+
+
+@brief
+def _sample_block(key: Array, game: Game, index: Array) -> State:
+    return rules.sample(nth_key(key, index), game, BLOCK)
+
+
+def sample_on_host(key: Array, game: Game, count: int) -> State:
+    """NumPy states [count] from `sample_state`. Any count compiles once."""
+    blocks = [_sample_block(key, game, np.int32(k)) for k in range(-(-count // BLOCK))]
+    return take(concatenate(jax.device_get(blocks)), slice(count))
 
 
 def concatenate(trees: list[Any], xp: Any = np) -> Any:

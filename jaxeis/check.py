@@ -1,6 +1,6 @@
 """Find the usual mistakes in a game before they become wrong answers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from .noise import Choice
 from .seeds import Seed, as_key, pick
 
 STATES, MOVES = 256, 8
+CALLS = 2 * STATES * MOVES  # of the simulator, in `check_game` or `traits`
 
 
 def check_game(game: Game, key: Array | None = None) -> None:
@@ -25,10 +26,10 @@ def check_game(game: Game, key: Array | None = None) -> None:
     game._validate()
     _check_traces(game, spec)
     key = jax.random.key(0) if key is None else as_key(key)
-    first, again = (jax.device_get(_episodes(key, game)) for _ in range(2))
-    if not np.array_equal(first["reward"], again["reward"], equal_nan=True):
+    jax.eval_shape(lambda: rules.sample(key, game, 1, initial=True))
+    seen, again = (_episodes(key, game, 0) for _ in range(2))
+    if not np.array_equal(seen["reward"], again["reward"], equal_nan=True):
         raise _impure(game)
-    seen = batch.reshape(first, 2, (MOVES * STATES,))
     for faulty, method, shown, fix in (
         (~seen["legal"].any(1), "legal", "legal", "allow an action, or make the state terminal"),
         (~np.isfinite(seen["features"]).all(1), "features", "features", "keep states finite"),
@@ -86,25 +87,40 @@ def _check_traces(game: Game, spec: State) -> None:
         raise _impure(game)
 
 
-@jax.jit
-def _episodes(key: Array, game: Game) -> dict[str, Any]:
-    def move(state: State, live: Array, seed: Seed) -> Any:
+class Traits(NamedTuple):
+    random: bool  # whether the noise changed anything; it may be declared but idle
+    continuous: int  # how many features are not always integers
+
+
+def traits(key: Array, game: Game) -> Traits:
+    """What a few short episodes show of a sound game."""
+    seen, other = (_episodes(key, game, stream) for stream in range(2))
+    features = seen["features"][seen["live"]]
+    same = jax.tree.all(jax.tree.map(np.array_equal, seen, other))
+    return Traits(game.noise is not None and not same, (features % 1 != 0).any(0).sum())
+
+
+def _episodes(key: Array, game: Game, stream: int) -> dict[str, Any]:
+    """What random play sees, each [MOVES * STATES]. `stream` picks the noise, not the actions."""
+    states, live, rows = batch.sample_on_host(key, game, STATES), np.ones(STATES, bool), []
+    for move in np.arange(MOVES, dtype=np.int32):
+        after, ended, seen = jax.device_get(_move(key, game, states, move, np.int32(stream)))
+        rows.append(seen | {"state": states, "live": (live := live & ~ended)})
+        states = after
+    return batch.concatenate(rows)
+
+
+@batch.brief
+def _move(key: Array, game: Game, states: State, move: Array, stream: Array) -> Any:
+    def one(state: State, seed: Seed) -> Any:
         legal = rules.legal(game, state)
-        action = pick(legal.astype(float), seed.uniform())
-        after = backup.simulate(game, state, action, seed.child(0))
+        action = pick(legal.astype(float), seed.uniform(2))
+        after = backup.simulate(game, state, action, seed.fork(stream))
         choice = isinstance(game.noise, Choice)
         chances = game.noise.weights(game, state, action) if choice else jnp.ones(1)
         rules.maximizer(game, state)
-        seen = {"state": state, "live": live, "legal": legal, "action": action, "chances": chances}
-        seen |= {"reward": after.reward, "features": rules.features(game, state)}
-        return (after.state, live & ~after.ended), seen
+        seen = {"legal": legal, "action": action, "chances": chances, "reward": after.reward}
+        seen["features"] = rules.features(game, state)
+        return after.state, rules.terminal(game, state), seen
 
-    def move_all(carry: Any, step: Array) -> Any:
-        return jax.vmap(move)(
-            carry[0], carry[1], Seed.of(key).child(step).child(jnp.arange(STATES))
-        )
-
-    jax.eval_shape(lambda: rules.sample(key, game, 1, initial=True))
-    states = rules.sample(key, game, STATES)
-    live = ~jax.vmap(lambda state: rules.terminal(game, state))(states)
-    return jax.lax.scan(move_all, (states, live), jnp.arange(MOVES))[1]
+    return jax.vmap(one)(states, Seed.of(key).child(move * STATES + jnp.arange(STATES)))

@@ -14,6 +14,10 @@ from .struct import Struct, check_count, check_range
 
 State = Any  # any pytree of arrays
 
+# Why a solver stopped.
+REACHED, INTERRUPTED = "reached the tolerance", "interrupted"
+OUT_OF_BUDGET = "reached the budget; raise it, or the tolerance"
+
 
 class Game(Struct):
     """A simulator for one state of an MDP or a turn-based zero-sum game.

@@ -17,11 +17,12 @@ from scipy import sparse
 
 from . import batch, rules
 from .backup import Branches, best_value, one_step, safe_action
+from .batch import BLOCK
 from .core import Game, State, overrides
 from .functions import Value
 from .iterate import solve_table
 from .lattice import Lattice, Surface, view
-from .region import BLOCK, Region, survey
+from .region import Region, survey
 from .seeds import Seed, split
 from .table import Table
 from .tabular import TabularGame
@@ -140,7 +141,7 @@ def _nearest(marked: np.ndarray) -> np.ndarray:
     return np.ravel_multi_index(tuple(where), marked.shape).ravel()
 
 
-@jax.jit
+@batch.brief
 def _project(game: Game, scale: Array, items: Any) -> State:
     """From guesses [N], the states whose features are closest to the wanted ones [N, D]."""
 
@@ -170,7 +171,7 @@ def _project(game: Game, scale: Array, items: Any) -> State:
     return jax.vmap(one)(*items)
 
 
-@jax.jit
+@batch.brief
 def _locate(game: Game, lattice: Lattice, states: State) -> Any:
     def one(state: State) -> Any:
         side, x, _ = view(game, state)
@@ -199,7 +200,7 @@ def cost(game: Game, states: int, width: int) -> int:
     return -(-states * runs // block) * block * draws * game.num_actions
 
 
-@jax.jit
+@batch.brief
 def _simulate(key: Array, game: Game, lattice: Lattice, width: Array, items: Any) -> Any:
     outcomes = exact_outcomes(game)
     branches = Branches(outcomes, True) if outcomes else Branches(width, False)

@@ -158,6 +158,5 @@ class EIS(Struct):
             checkpoint,
             (self.replace(mesh=None), game),
         )
-        message = "interrupted" if run.interrupted else f"ran {iterations} iterations"
         solution = self.solution(keys[2], game, run.state, tolerance)
-        return solution.replace(history=run.history, message=message)
+        return solution.replace(history=run.history, message=run.message)

@@ -20,6 +20,8 @@ from .seeds import Seed, as_key, pick, split
 from .struct import Struct
 from .tabular import TabularGame
 
+PROBES, WALK, EPISODE = 1024, 32, 1000  # for `estimate_error`: states, and the most moves
+
 
 class Estimate(NamedTuple):
     """A mean and its standard error, which is 0 for an exact figure."""
@@ -218,7 +220,7 @@ def _residual(key: Array, game: Game, guide: Any, states: State, shape: Any, wid
 
 @functools.partial(jax.jit, static_argnames=("probes", "width"))
 def estimate_error(
-    key: Array, game: Game, value: Value, policy: Policy, probes: int = 1024, width: int = 128
+    key: Array, game: Game, value: Value, policy: Policy, probes: int = PROBES, width: int = 128
 ) -> tuple[Any, Any]:
     """An estimate of a value's sup-norm error, and the simulator calls that it took.
 
@@ -226,22 +228,27 @@ def estimate_error(
     the longest of the policy's episodes. The probes are sampled states and the states that play
     leads to, so it shows when play leaves the fitted region. Sampling noise only raises it.
     """
-    keys, index = split(key, 4), jnp.arange(probes)
+    keys, index = split(key, 3), jnp.arange(probes)
     starts = only_live(game, rules.sample(keys[0], game, probes))
 
-    def logits(state: State) -> Array:
-        return policy.model(policy.game, state)[1]
-
-    moves = jnp.where(index % 2 == 0, 0, 1 + index // 4 % 32)
-    states, made = wander(keys[1], game, starts, logits, 0.5 * (index % 4 == 1), moves)
-    residual = abs(bellman_residual(keys[2], game, value, states, width)).max()
-    horizon, steps = jnp.asarray(1, float) / (1 - game.discount), made.max()
-    if overrides(game, "terminal"):
-        limit = jnp.where(game.discount < 1, 0, 1000)
-        longest = wander(keys[3], game, starts, logits, 0.0, limit)[1].max()
-        horizon, steps = (
-            jnp.where(longest < limit, jnp.maximum(longest, 1), horizon),
-            steps + longest,
+    def walk(plan: tuple[Array, Array]) -> tuple[State, Array]:
+        states, made = wander(
+            keys[1], game, starts, lambda x: policy.model(policy.game, x)[1], *plan
         )
-    calls = probes * (steps.astype(float) + game.num_actions * Branches.of(game, width).count)
+        return states, made.max()
+
+    # Short walks to the probes, and then whole episodes: in a loop, so that they compile once.
+    limit = jnp.where(game.discount < 1, 0, EPISODE * overrides(game, "terminal"))
+    moves = jnp.stack([index % 2 * (1 + index // 4 % WALK), jnp.full(probes, limit)])
+    exploring = jnp.stack([0.5 * (index % 4 == 1), jnp.zeros(probes)])
+    states, made = jax.lax.map(walk, (exploring, moves))
+    residual = abs(bellman_residual(keys[2], game, value, batch.take(states, 0), width)).max()
+    horizon = jnp.asarray(1, float) / (1 - game.discount)
+    horizon = jnp.where(made[1] < limit, jnp.maximum(made[1], 1), horizon)
+    calls = probes * (made.sum().astype(float) + game.num_actions * Branches.of(game, width).count)
     return jnp.where(jnp.isinf(horizon), jnp.inf, residual * horizon), calls
+
+
+def error_cost(game: Game, width: int) -> int:
+    """The most simulator calls that `estimate_error` takes."""
+    return PROBES * (game.num_actions * width + WALK + EPISODE * int(game.discount == 1))

@@ -1,6 +1,5 @@
 """Explorers: which states each iteration learns from."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +12,7 @@ from . import backup, batch, rules
 from .core import Game, State, overrides
 from .lattice import view
 from .regress import Grid
-from .seeds import Seed, many_keys, pick, split
+from .seeds import Seed, pick
 from .struct import Struct, check_count, check_range
 
 Logits = Callable[[State], Array]
@@ -117,32 +116,37 @@ class _SelfPlay(Struct):
     def _behave(self, logits: Array, legal: Array) -> Array:
         raise NotImplementedError
 
-    def _restart(self, game: Game, seed: Seed) -> State:
-        start = batch.take(rules.sample(seed.child(0).key(), game, 1, initial=True), 0)
+    def _starts(self, game: Game, seeds: Seed) -> State:
+        """New episodes [N]."""
+        starts = rules.from_keys(game, seeds.fork(4).key(), initial=True)
         if not (overrides(game, "sample_state") and overrides(game, "initial_state")):
-            return start
-        sampled = batch.take(rules.sample(seed.child(1).key(), game, 1), 0)
-        return backup.select(seed.uniform() < self.anywhere, sampled, start)
+            return starts
+        sampled = rules.from_keys(game, seeds.fork(5).key())
+        return backup.select(seeds.uniform(3) < self.anywhere, sampled, starts)
 
-    def _advance(self, key: Array, game: Game, states: State, logits: Logits, moves: int) -> State:
-        def move(state: State, seed: Seed, fresh: State) -> State:
+    def _advance(
+        self, key: Array, game: Game, states: State | None, logits: Logits, moves: int
+    ) -> State:
+        """The episodes [N] after this many moves. Without `states`, the first move starts them."""
+
+        def move(state: State, seed: Seed) -> tuple[State, Array]:
             chances = self._behave(logits(state), rules.legal(game, state))
-            after = backup.simulate(game, state, pick(chances, seed.uniform(0)), seed.child(0))
-            over = after.ended | rules.terminal(game, state) | (seed.uniform(1) * self.horizon < 1)
-            return backup.select(over, fresh, after.state)
+            after = backup.simulate(game, state, pick(chances, seed.uniform(2)), seed.fork(0))
+            cut = seed.uniform(1) * self.horizon < 1
+            return after.state, after.ended | rules.terminal(game, state) | cut
 
-        def move_all(states: State, key: Array) -> tuple[State, None]:
-            seeds = Seed.of(key).child(jnp.arange(self.queries))
-            fresh = jax.vmap(functools.partial(self._restart, game))(seeds.child(1))
-            return jax.vmap(move)(states, seeds, fresh), None
+        def move_all(before: State, index: Array) -> tuple[State, None]:
+            seeds = Seed.of(key).child(index * self.queries + jnp.arange(self.queries))
+            after, over = jax.vmap(move)(before, seeds)
+            over |= (index == 0) & (states is None)
+            return backup.select(over, self._starts(game, seeds), after), None
 
-        return jax.lax.scan(move_all, states, many_keys(key, moves))[0]
+        blank = rules.blank_state(game, self.queries)
+        return jax.lax.scan(move_all, blank if states is None else states, jnp.arange(moves))[0]
 
     def init(self, key: Array, game: Game) -> Explored:
-        (first, then), moves = split(key, 2), 64  # random play spreads the episodes out
-        seeds = Seed.of(first).child(jnp.arange(self.queries))
-        states = jax.vmap(functools.partial(self._restart, game))(seeds)
-        states = self._advance(then, game, states, lambda _: jnp.zeros(game.num_actions), moves)
+        moves = 64  # random play spreads the episodes out
+        states = self._advance(key, game, None, lambda _: jnp.zeros(game.num_actions), moves)
         return Explored(only_live(game, states), states, moves * self.queries)
 
     def __call__(self, key: Array, game: Game, memory: State, logits: Logits) -> Explored:
@@ -195,11 +199,11 @@ def wander(
     def move(step: Array, seed: Seed, chance: Array, limit: Array, walker: Any) -> Any:
         state, habit, made, going = walker
         seed, legal = seed.child(step), rules.legal(game, state)
-        keep = legal[habit] & (seed.uniform(0) < 0.9) & (step > 0)
+        keep = legal[habit] & (seed.uniform(3) < 0.9) & (step > 0)
         habit = jnp.where(keep, habit, pick(legal.astype(float), seed.uniform(1)))
         chosen = backup.boltzmann(logits(state), legal, 0.0).argmax().astype(jnp.int32)
         action = jnp.where(seed.uniform(2) < chance, habit, chosen)
-        after, going = backup.simulate(game, state, action, seed.child(0)), going & (step < limit)
+        after, going = backup.simulate(game, state, action, seed.fork(0)), going & (step < limit)
         stays = going & ~after.ended
         return backup.select(stays, after.state, state), habit, made + going, stays
 

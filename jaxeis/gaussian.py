@@ -15,7 +15,7 @@ from .losses import likelihood_loss
 from .models import Draws, Learned, Model
 from .noise import Normal
 from .regress import moments, standardiser
-from .seeds import Seed, split
+from .seeds import Seed, normal, split
 from .struct import Struct, check_count
 from .train import Network, descend
 
@@ -86,9 +86,9 @@ class GaussianGame(Learned):
         mean = frame.slope * flatten(state)[None] + frame.offset + frame.scale * output
         return batch.pick_row(mean, side), batch.pick_row(frame.scale * spread, side)
 
-    def _sample(self, mean: Array, deviation: Array, side: Array, normal: Array) -> Array:
+    def _sample(self, mean: Array, deviation: Array, side: Array, noise: Array) -> Array:
         low, high = (batch.pick_row(end, side) for end in (self.frame.low, self.frame.high))
-        return jnp.clip(mean + deviation * normal, low, high)
+        return jnp.clip(mean + deviation * noise, low, high)
 
     def step(self, state: State, action: Array, noise: Array) -> tuple[State, Array]:
         reward, logits = self.aside(state, action)
@@ -125,18 +125,18 @@ class GaussianGame(Learned):
         return *jax.vmap(self.gaussian)(data.state, data.action, side), side
 
     def log_probability(self, data: Transitions) -> Array:
-        mean, deviation, _ = self.moments(data)
-        gaps = (jax.vmap(flatten)(data.next_state) - mean) / deviation
-        return -(gaps**2 / 2 + jnp.log(deviation)).sum(1)
+        """[N]. On an edge of the box, it is the mass that clipping puts there."""
+        (mean, deviation, side), after = self.moments(data), jax.vmap(flatten)(data.next_state)
+        low, high = (end[side] for end in (self.frame.low, self.frame.high))
+        gaps, edge = (after - mean) / deviation, 1.0 * (after >= high) - (after <= low)
+        inside = -(gaps**2 / 2 + jnp.log(deviation))
+        return jnp.where(edge == 0, inside, jax.scipy.special.log_ndtr(-edge * gaps)).sum(1)
 
     def draw(
         self, seeds: Seed, function: Callable[[State], Array], data: Transitions, m: Any
     ) -> Draws:
         def one(mean: Array, deviation: Array, side: Array, seed: Seed) -> Array:
-            normal = Normal().draw
-            noise = jax.vmap(lambda k: normal(seed.fork(k), jnp.int32(0), 1))(
-                jnp.arange(m * len(mean))
-            )
+            noise = normal(seed.uniform(jnp.arange(m * len(mean))))
 
             def sample(noise: Array) -> Array:
                 return function(

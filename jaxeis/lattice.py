@@ -66,37 +66,36 @@ class Lattice(Struct):
 
         Fractions extrapolate by up to `overhang` cells past the lattice, and then stay constant.
         """
-        shape = self.shape().astype(jnp.int32)
-        position, last = self.position(side, x), pick_row(shape - 1, side)
-        index = pick_row(jnp.cumsum(shape.prod(1)) - shape.prod(1), side).astype(jnp.int32)
-        fractions = []
-        for axis, stride in enumerate(self._strides(side)):
+        position, last = self.position(side, x), pick_row(self.shape() - 1, side)
+        size, *strides = self._strides()
+        index, fractions = jnp.where(side, size[0], 0), []
+        for axis, stride in enumerate(strides):
             along = jnp.clip(position[axis], -overhang, last[axis] + overhang)
             below = jnp.clip(jnp.floor(along), 0, jnp.maximum(last[axis] - 1, 0))
-            index += below.astype(jnp.int32) * stride
+            index += below.astype(jnp.int32) * pick_row(stride, side)
             fractions.append(along - below)
         return index, fractions
 
-    def corners(self, side: Array, first: Array) -> list[Array]:
-        """The 2**D nodes of a cell, in C order."""
-        single, nodes = pick_row(self.shape() == 1, side), [first]
-        for axis, stride in enumerate(self._strides(side)):
-            step = jnp.where(single[axis], 0, stride)
-            nodes = [index for node in nodes for index in (node, node + step)]
-        return nodes
+    def steps(self, side: Array) -> list[Array]:
+        """From a cell's first node to its far side, along each of the D axes."""
+        pairs = zip(self.shape().T, self._strides()[1:], strict=True)
+        return [pick_row(jnp.where(nodes > 1, stride, 0), side) for nodes, stride in pairs]
 
     def stencil(self, side: Array, x: Array, overhang: Any = 0.0) -> tuple[Array, Array]:
         """The nodes [2**D] that interpolate at x [D], and their weights."""
-        first, fractions = self.cell(side, x, overhang)
-        weights = [jnp.ones(())]
-        for fraction in fractions:
-            weights = [w * part for w in weights for part in (1 - fraction, fraction)]
-        return jnp.stack(self.corners(side, first)), jnp.stack(weights)
+        (nodes, fractions), weights = self.cell(side, x, overhang), jnp.ones(())
+        corners = np.indices((2,) * len(x)).reshape(len(x), -1) == 1
+        for far, step, fraction in zip(corners, self.steps(side), fractions, strict=True):
+            nodes += jnp.where(far, step, 0)
+            weights *= jnp.where(far, fraction, 1 - fraction)
+        return nodes, weights
 
-    def _strides(self, side: Array) -> list[Any]:
-        shape = self.shape().astype(jnp.int32)
-        inner = [shape[:, k:].prod(1, dtype=jnp.int32) for k in range(1, shape.shape[1])]
-        return [*(pick_row(stride, side) for stride in inner), jnp.int32(1)]
+    def _strides(self) -> list[Array]:
+        """Each player's number of nodes [P], and then the D axes' strides."""
+        strides = [jnp.ones(len(self.cells), jnp.int32)]
+        for nodes in self.shape().astype(jnp.int32).T[::-1]:
+            strides.insert(0, nodes * strides[0])
+        return strides
 
 
 def view(game: Game, state: State) -> tuple[Array, Array, Any]:
@@ -128,13 +127,15 @@ class Surface(Struct):
                 # A vector of indices makes a gather with one index for each lane, not two.
                 return table.at[index[None]].get(mode="clip", wrap_negative_indices=False)[0]
 
-            if not self.interpolate:
-                return at(first)
-            entries = [at(index) for index in self.lattice.corners(side, first)]
-            for fraction in reversed(fractions):
-                pairs = zip(entries[::2], entries[1::2], strict=True)
-                entries = [lower + fraction * (upper - lower) for lower, upper in pairs]
-            return entries[0]
+            def blend(index: Array, axes: list[Any]) -> Array:
+                if not axes:
+                    return at(index)
+                (step, fraction), *rest = axes
+                near, far = blend(index, rest), blend(index + step, rest)
+                return near + fraction * (far - near)
+
+            axes = list(zip(self.lattice.steps(side), fractions, strict=True))
+            return blend(first, axes if self.interpolate else [])
 
         values = read(self.values) * factor
         if self.policy is None:

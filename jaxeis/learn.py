@@ -2,23 +2,21 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import backup, rules
+from . import rules
 from .backup import Branches
-from .core import Game, Solution, overrides
+from .core import INTERRUPTED, OUT_OF_BUDGET, REACHED, Game, Solution, overrides
 from .eis import EIS, EISState
-from .evaluate import estimate_error
+from .evaluate import error_cost, estimate_error
 from .explore import EpsilonGreedyPlay
 from .functions import Lookahead, Policy, Value
 from .loop import drive, read_count
 from .mcts import GumbelMCTS
 from .neural import Neural
 from .search import SparseSampling
-from .seeds import Seed, nth_key, split
+from .seeds import nth_key, split
 
 ROUNDS = 20  # checks of the error, spread over the budget
 RATE = 4e-3
@@ -29,22 +27,6 @@ class _Progress(NamedTuple):
     error: Any
     spent: Any
     rate: Any
-
-
-def _looks_random(key: Array, game: Game) -> bool:
-    """Whether the noise changed any of a few thousand transitions. It may be declared but idle."""
-    if game.noise is None:
-        return False
-
-    def differs(state: Any, seed: Seed) -> Array:
-        action = backup.safe_action(game, state, (seed.bits() % game.num_actions).astype(jnp.int32))
-        one, other = (backup.simulate(game, state, action, seed.child(k))[:2] for k in range(2))
-        return jnp.array(
-            jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), one, other))
-        ).any()
-
-    seeds = Seed.of(key).child(jnp.arange(1024))
-    return bool(jax.jit(jax.vmap(differs))(rules.sample(key, game, 1024), seeds).any())
 
 
 def choose(game: Game, random: bool) -> EIS:
@@ -69,15 +51,20 @@ def choose(game: Game, random: bool) -> EIS:
 
 
 def learn(
-    key: Array, game: Game, tolerance: float, budget: float, spent: int, checkpoint: Any
+    key: Array,
+    game: Game,
+    random: bool,
+    tolerance: float,
+    budget: float,
+    spent: int,
+    checkpoint: Any,
 ) -> Solution:
-    keys = split(key, 4)
-    random = _looks_random(keys[0], game)
-    eis, spent = choose(game, random), spent + 2048
-    start, width = eis.init(keys[1], game), 64 if random else 1
+    keys, eis, width = split(key, 2), choose(game, random), 64 if random else 1
+    start = eis.init(keys[0], game)
     spent += int(read_count(start.spent))
-    each = eis.search.cost(game, 1024).transitions + 1024 * eis.explorer.stride
-    check = 1024 * (game.num_actions * width + 32 + (1000 if game.discount == 1 else 0))
+    queries = eis.explorer.queries
+    each = eis.search.cost(game, queries).transitions + queries * eis.explorer.stride
+    check = error_cost(game, width)
     rounds = int(min(ROUNDS, (budget - spent) // (4 * max(each, check))))
     if rounds < 1:
         raise ValueError(
@@ -107,17 +94,11 @@ def learn(
     first = _Progress(start, *np.array([np.inf, spent, RATE]))
     identity = game, tolerance, float(budget)
     run = drive(
-        one_round, keys[2], first, rounds, checkpoint, identity, lambda x: x.error <= tolerance
+        one_round, keys[1], first, rounds, checkpoint, identity, lambda x: x.error <= tolerance
     )
     model, error = run.state.state.model, float(run.state.error)
-    if error <= tolerance:
-        message = "reached the tolerance"
-    elif run.interrupted:
-        message = "interrupted"
-    elif np.isnan(error):
-        message = "a target was not finite"
-    else:
-        message = "reached the budget; raise it, or the tolerance"
+    stop = "a target was not finite" if np.isnan(error) else OUT_OF_BUDGET
+    message = REACHED if error <= tolerance else INTERRUPTED if run.interrupted else stop
     policy = Policy(game, Lookahead(model, width))
     return Solution(
         Value(game, model), policy, error, error <= tolerance, run.state.spent, run.history, message

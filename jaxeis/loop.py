@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .core import INTERRUPTED
 from .progress import progress
 from .seeds import nth_key
 from .struct import is_concrete
@@ -32,6 +33,11 @@ class Run(NamedTuple):
     state: Any
     history: dict[str, Any]
     interrupted: bool = False
+
+    @property
+    def message(self) -> str:
+        done = len(next(iter(self.history.values())))
+        return INTERRUPTED if self.interrupted else f"ran {done} iterations"
 
 
 def drive(

@@ -90,7 +90,7 @@ def _randomness(game: Game) -> tuple[bool, bool]:
     """Whether the next state, and whether the reward, can depend on the noise."""
     if game.noise is None:
         return False, False
-    state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), rules.state_spec(game))
+    state = rules.blank_state(game)
 
     def varies(part: int) -> bool:
         def outcome(word: Array) -> Any:

@@ -18,7 +18,7 @@ _APART = 1e9  # separates the players, and unlabelled states, along an extra axi
 class NearestNeighbors(Struct):
     """The mean over the `k` nearest examples of the same player, in standardised features."""
 
-    k: int = 8
+    k: int = 5
 
     def _validate(self) -> None:
         check_count(self, "k")

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .seeds import Seed, unit
+from .seeds import Seed, normal, unit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +54,7 @@ class Normal(Uniform):
     """`step` gets an array of this shape, standard normal."""
 
     def draw(self, seed: Seed, index: Array, count: Any) -> Array:
-        centred = 2 * super().draw(seed, index, count) - 1
-        return math.sqrt(2) * jax.lax.erf_inv(jnp.maximum(centred, 2.0**-24 - 1))
+        return normal(super().draw(seed, index, count))
 
 
 def _strides(count: int) -> np.ndarray:

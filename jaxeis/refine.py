@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from . import batch
-from .core import Game, Solution
+from .core import INTERRUPTED, OUT_OF_BUDGET, REACHED, Game, Solution
 from .discretize import Discretization, cost, exact_outcomes, place, simulate
 from .functions import Lookahead, Policy
 from .iterate import solve_table
@@ -23,7 +23,7 @@ from .region import Region, follow
 from .seeds import nth_key, split
 from .table import MalformedGame
 
-MAX_ENTRIES, MAX_NODES, MAX_STAGES, PROBES = 6e7, 4e6, 16, 512
+MAX_CONTINUOUS, MAX_ENTRIES, MAX_NODES, MAX_STAGES, PROBES = 4, 6e7, 4e6, 16, 512
 
 
 class _Schedule(NamedTuple):
@@ -73,7 +73,7 @@ class _OverBudget(ValueError):
 
 def fits(region: Region) -> bool:
     """Whether a grid can be refined far enough to be worth trying."""
-    return (~region.whole).sum() <= 4 and region.nodes(12) <= MAX_NODES / 8
+    return (~region.whole).sum() <= MAX_CONTINUOUS and region.nodes(12) <= MAX_NODES / 8
 
 
 def refine(
@@ -95,13 +95,13 @@ def refine(
             if not rows:
                 raise
             failed = isinstance(stop, MalformedGame)
-            message = str(stop) if failed else "reached the budget; raise it, or the tolerance"
-            message = "interrupted" if isinstance(stop, KeyboardInterrupt) else message
+            message = str(stop) if failed else OUT_OF_BUDGET
+            message = INTERRUPTED if isinstance(stop, KeyboardInterrupt) else message
     errors, costs, values = zip(*rows, strict=True)
     error, value = math.nan if failed else errors[-1], values[-1]
     history = {"error": np.array(errors), "transitions": np.array(costs, float), "value": values}
     policy = Policy(game, Lookahead(value.model, 256))
-    message = "reached the tolerance" if error <= tolerance else message
+    message = REACHED if error <= tolerance else message
     return Solution(value, policy, error, error <= tolerance, costs[-1], history, message)
 
 
@@ -117,8 +117,10 @@ def _stages(
             return
         # Following good play costs about a quarter of the first survey.
         if last and index <= 2 and region.open and 1.5 * region.transitions + spent < budget:
-            policy = Lookahead(last.finite.value(last.values).model, 4)
-            region = follow(keys[0], game, region, policy)
+            surface = last.finite.value(last.values).model
+            spare = -len(surface.values) % 2**20  # so that every stage's policy compiles as one
+            surface = surface.replace(values=np.pad(surface.values, ((0, spare), (0, 0))))
+            region = follow(keys[0], game, region, Lookahead(surface, 4))
         finite = place(game, region, cells)
         probes = batch.take(samples, slice(min(PROBES, max(64, 2**17 // width))))
         spent += sum(cost(game, batch.size(x), width) for x in (finite.states, probes))
@@ -127,7 +129,8 @@ def _stages(
 
         finite = simulate(keys[1], finite, width)
         start = np.append(last.finite.read(last.values, finite.states), 0) if last else None
-        solved = solve_table(finite.table, float(game.discount), tolerance / 50, 2000, start)
+        goal = max([tolerance, *changes[-1:]]) / 100  # far below what this stage can reach
+        solved = solve_table(finite.table, float(game.discount), goal, 2000, start)
         at_samples = finite.read(solved.values, samples)
         if last:
             changes.append(float(abs(at_samples - last.at_samples).max()))

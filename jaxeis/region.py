@@ -14,10 +14,9 @@ from .core import Game, State
 from .explore import wander
 from .lattice import Lattice, view
 from .regress import MAX_DIMENSIONS, MAX_NODES
-from .seeds import Seed
+from .seeds import nth_key
 
-BLOCK = 4096  # states in a compiled call
-SAMPLES, WALKERS = 4 * BLOCK, BLOCK // 4
+SAMPLES, WALKERS = 2**14, 2**10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,27 +85,19 @@ class Region:
         return Lattice(low, high, core, *((tails, reach) if tails.any() else ()))
 
 
-def _seen(game: Game, states: State) -> Any:
-    def one(state: State) -> Any:
-        side, x, _ = view(game, state)
-        return state, side, x, ~rules.terminal(game, state) & jnp.isfinite(x).all()
+@batch.brief
+def _walk(key: Array, game: Game, model: Any, items: tuple[State, Array]) -> Any:
+    """From states and their numbers of moves: where each walk ends, and the moves that it made."""
 
-    return jax.vmap(one)(states)
-
-
-@jax.jit
-def _sample(key: Array, game: Game) -> Any:
-    return _seen(game, rules.sample(key, game, SAMPLES))
-
-
-@jax.jit
-def _walk(key: Array, game: Game, states: State, moves: Array, model: Any) -> Any:
     def logits(state: State) -> Array:
         return jnp.zeros(game.num_actions) if model is None else model(game, state)[1]
 
-    key = Seed.of(key).child(moves.max()).key()
-    states, made = wander(key, game, states, logits, float(model is None), moves)
-    return _seen(game, states), made.max()
+    def seen(state: State) -> Any:
+        side, x, _ = view(game, state)
+        return (state, side, x), ~rules.terminal(game, state) & jnp.isfinite(x).all()
+
+    states, made = wander(key, game, items[0], logits, float(model is None), items[1])
+    return *jax.vmap(seen)(states), made
 
 
 def _walks(key: Array, game: Game, starts: State, model: Any) -> tuple[Any, int]:
@@ -117,9 +108,10 @@ def _walks(key: Array, game: Game, starts: State, model: Any) -> tuple[Any, int]
     for k, longest in enumerate((1, 2, horizon / 16, horizon / 4, horizon)):
         rows = np.arange(k * WALKERS, (k + 1) * WALKERS) % batch.size(starts)
         moves = np.ceil(np.linspace(1e-3, longest, WALKERS)).astype(np.int32)
-        seen, made = jax.device_get(_walk(key, game, batch.take(starts, rows), moves, model))
-        found.append(batch.take(seen[:3], seen[3]))
-        calls += WALKERS * int(made)
+        items = batch.take(starts, rows), moves
+        seen, live, made = jax.device_get(_walk(nth_key(key, k), game, model, items))
+        found.append(batch.take(seen, live))
+        calls += WALKERS * int(made.max())
     return batch.concatenate(found), calls
 
 
@@ -130,9 +122,10 @@ def survey(key: Array, game: Game) -> Region:
             f"A lattice takes up to {MAX_DIMENSIONS} features, without mover_view; "
             f"{type(game).__name__} has {rules.num_features(game)}."
         )
-    seen = jax.device_get(_sample(key, game))
-    sampled = batch.take(seen[:3], seen[3])
-    if not seen[3].any():
+    items = batch.sample_on_host(nth_key(key, -1), game, SAMPLES), np.zeros(SAMPLES, np.int32)
+    seen, live, _ = batch.map_on_host(functools.partial(_walk, key, game, None), items, WALKERS)
+    sampled = batch.take(seen, live)
+    if not live.any():
         raise ValueError(f"{type(game).__name__}.sample_state gives no live, finite state.")
     walked, calls = _walks(key, game, sampled[0], None)
     states, side, features = batch.concatenate([sampled, walked])

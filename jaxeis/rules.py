@@ -93,8 +93,12 @@ def _strong(state: State) -> State:
 @functools.partial(jax.jit, static_argnames=("count", "initial"))
 def sample(key: Array, game: Game, count: int, initial: bool = False) -> State:
     """States [count] from `sample_state`, or from `initial_state`."""
-    draw = game.initial_state if initial else game.sample_state
-    states = _strong(jax.vmap(draw)(many_keys(key, count)))
+    return from_keys(game, many_keys(key, count), initial)
+
+
+def from_keys(game: Game, keys: Array, initial: bool = False) -> State:
+    """A state for each of keys [N]."""
+    states = _strong(jax.vmap(game.initial_state if initial else game.sample_state)(keys))
     if not initial:
         return states
     spec, one = state_spec(game), jax.tree.map(lambda x: x[0], states)
@@ -122,6 +126,11 @@ def _spec(structure: Any, types: tuple[Any, ...], _precision: Any) -> State:
     leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
     shapes = _one_state.eval_shape(jax.tree.unflatten(structure, leaves))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+
+
+def blank_state(game: Game, *batch: int) -> State:
+    """Zeros in the form of states [batch], to trace with or to overwrite."""
+    return jax.tree.map(lambda x: jnp.zeros((*batch, *x.shape), x.dtype), state_spec(game))
 
 
 def unflatten(game: Game, flat: Any) -> State:

@@ -5,6 +5,8 @@ is derived from the caller's key, and its draws depend only on the seed and an i
 do not change with batching, chunking or sharding.
 """
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +27,11 @@ def mix(x: Array) -> Array:
 def unit(bits: Array) -> Array:
     """uint32 to a float strictly between 0 and 1."""
     return ((bits >> 9).astype(jnp.int32).astype(float) + 0.5) * 2.0**-23
+
+
+def normal(u: Array) -> Array:
+    """The standard normal at which a share `u`, in (0, 1), lies below."""
+    return math.sqrt(2) * jax.lax.erf_inv(jnp.maximum(2 * u - 1, 2.0**-24 - 1))
 
 
 class Seed(NamedTuple):
@@ -89,7 +96,12 @@ def as_key(key: Any) -> Array:
 
 def split(key: Any, count: int) -> list[Array]:
     """`count` independent keys, like `jax.random.split` but quicker to compile."""
-    return [nth_key(as_key(key), index) for index in range(count)]
+    return _split(as_key(key), count)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(key: Array, count: int) -> list[Array]:
+    return list(many_keys(key, count))
 
 
 def many_keys(key: Array, count: int) -> Array:

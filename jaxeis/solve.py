@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import refine, rules
-from .check import MOVES, STATES, check_game
+from . import batch, refine, rules
+from .check import CALLS, check_game, traits
 from .core import Game, Solution
 from .discretize import exact_outcomes
 from .exact import finite_form, solve_reached
@@ -44,7 +44,7 @@ def solve(
     if isinstance(game, TabularGame):
         return _exactly(game, finite_form(game), tolerance)
     check_game(game, key)
-    spent = 2 * STATES * MOVES
+    spent = CALLS
     if _may_be_finite(key, game):
         fan = game.num_actions * exact_outcomes(game)
         limit = int(max(1, min(1.5e6, 2**25 / rules.state_size(game), budget / 4 / fan)))
@@ -52,13 +52,14 @@ def solve(
             solution = _exactly(game, finite_form(game, max_states=limit), tolerance)
             return solution.replace(transitions=solution.transitions + spent)
         spent += limit * fan
-    first, second = split(key, 2)
-    if rules.num_features(game) <= MAX_DIMENSIONS and not game.mover_view:
+    (first, second), seen, spent = split(key, 2), traits(key, game), spent + CALLS
+    narrow = rules.num_features(game) <= MAX_DIMENSIONS and seen.continuous <= refine.MAX_CONTINUOUS
+    if narrow and not game.mover_view:
         region = survey(first, game)
         if refine.fits(region):
             return refine.refine(second, game, region, tolerance, budget, spent)
         spent += region.transitions
-    return learn(second, game, tolerance, budget, spent, checkpoint)
+    return learn(second, game, seen.random, tolerance, budget, spent, checkpoint)
 
 
 def _exactly(game: Game, reached: Any, tolerance: float) -> Solution:
@@ -73,8 +74,6 @@ def _may_be_finite(key: Array, game: Game) -> bool:
     """Few outcomes, and states that are integers or that repeat."""
     if not exact_outcomes(game):
         return False
-    leaves = jax.tree.leaves(rules.sample(key, game, 4096))
-    floats = [
-        np.asarray(x).reshape(4096, -1) for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)
-    ]
+    leaves = jax.tree.leaves(batch.sample_on_host(key, game, 4096))
+    floats = [x.reshape(4096, -1) for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
     return not floats or len(np.unique(np.concatenate(floats, 1), axis=0)) < 3000

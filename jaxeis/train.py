@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from .seeds import Seed, split
+from .seeds import Seed, normal
 from .struct import Struct
 
 # Flax and Optax are imported where they are used: together they would double the import time.
@@ -80,10 +81,13 @@ class Network(Struct):
     @staticmethod
     def mlp(key: Array, sizes: tuple[int, ...], linear: bool = False) -> "Network":
         """A SiLU perceptron with these layer sizes, whose output starts at 0."""
-        params, keys = [], iter(split(key, 2 * len(sizes)))
-        for inputs, outputs in itertools.pairwise(sizes):
-            params.append(jax.random.normal(next(keys), (inputs, outputs)) * (2 / inputs) ** 0.5)
-            params.append(jax.random.normal(next(keys), (outputs,)) / 2)  # spreads the bends out
+        params, counts = [], [(m + 1) * n for m, n in itertools.pairwise(sizes)]
+        draws = jnp.split(normal(Seed.of(key).uniform(jnp.arange(sum(counts)))), np.cumsum(counts))
+        for part, outputs in zip(draws, sizes[1:], strict=False):
+            kernel, bias = part[outputs:].reshape(-1, outputs), part[:outputs]
+            params += [kernel * (2 / len(kernel)) ** 0.5, bias / 2]  # biases spread the bends out
+        # With many inputs some are irrelevant, and their first weights would be slow to unlearn.
+        params[0] *= min(1, 4 / sizes[0])
         last = map(jnp.zeros_like, params[-2:])
         return Network((*params[:-2], *last), (), "linear" if linear else "silu")
 

@@ -321,8 +321,7 @@ class IterVAML(Struct):
             checkpoint,
             identity,
         )
-        message = "interrupted" if run.interrupted else f"ran {iterations} iterations"
-        return loop.solution(game, run.state).replace(history=run.history, message=message)
+        return loop.solution(game, run.state).replace(history=run.history, message=run.message)
 
 
 def _finite(data: Transitions) -> Transitions:

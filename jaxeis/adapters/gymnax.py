@@ -11,7 +11,7 @@ from jax import Array
 from .. import backup, batch, rules
 from ..core import Game, State
 from ..noise import Key
-from ..seeds import many_keys
+from ..seeds import Seed
 
 MAX_ACTIONS = 10_000
 _NEVER = 2**30  # a time limit that no episode reaches
@@ -52,23 +52,19 @@ class GymnaxGame(Game):
 
     def sample_state(self, key: Array) -> State:
         """A reset, with each field that the state space bounds drawn from all of its range."""
-
-        def draw(key: Array) -> State:
-            keys = many_keys(key, 1 + len(self.box))
-            state = self.initial_state(keys[0])
-            fields = {
-                name: jax.random.uniform(
-                    key, low.shape, jnp.result_type(getattr(state, name)), low, high
-                )
-                for key, (name, (low, high)) in zip(keys[1:], self.box.items(), strict=True)
-            }
-            return state.replace(**fields)
-
-        if not self.box:
-            return self.initial_state(key)
-        tries = jax.vmap(draw)(many_keys(key, 8))
-        ended = jax.vmap(lambda state: self.terminal(state.replace(time=1)))(tries)
         start = jax.tree.map(jnp.asarray, self.initial_state(key))
+        if not self.box:
+            return start
+
+        def draw(seed: Seed) -> State:
+            fields = {}
+            for index, (name, (low, high)) in enumerate(self.box.items()):
+                u = seed.fork(index).uniform(jnp.arange(low.size)).reshape(low.shape)
+                fields[name] = (low + (high - low) * u).astype(getattr(start, name).dtype)
+            return start.replace(**fields)
+
+        tries = jax.vmap(draw)(Seed.of(key).child(jnp.arange(8)))
+        ended = jax.vmap(lambda state: self.terminal(state.replace(time=1)))(tries)
         return backup.select(ended.all(), start, batch.take(tries, ended.argmin()))
 
 

@@ -44,6 +44,11 @@ def _random(key, game, count):
     )
 
 
+def _rivals(model, regressor):
+    loops = {loss: IterVAML(model, regressor, loss) for loss in ("itervaml", "likelihood")}
+    return loops | {"fitted Q": IterVAML(None, regressor)}
+
+
 def four_rooms(quick: bool) -> None:
     game, moved, states = games.four_rooms(), games.four_rooms(goal=0), np.arange(104)
 
@@ -62,10 +67,9 @@ def four_rooms(quick: bool) -> None:
 
     data = [_every_pair(key, game, 50) for key in _seeds(quick)]
     for rank, loss in [(None, "itervaml")] + [
-        (k, x) for k in ([2] if quick else [2, 10, 104]) for x in ("itervaml", "likelihood")
+        (k, x) for k in ([2] if quick else [2, 10, 40, 104]) for x in ("itervaml", "likelihood")
     ]:
-        model = rank and LowRankModel(rank, steps=60 if rank < 104 and loss == "itervaml" else 10)
-        loop = IterVAML(model, loss=loss, holdout=0)
+        loop = IterVAML(rank and LowRankModel(rank), loss=loss, holdout=0)
         solutions = [
             loop.run(key, game, 3 if quick else 50, d)
             for key, d in zip(_seeds(quick), data, strict=True)
@@ -157,55 +161,35 @@ class Distracted(jaxeis.Game):
 
 
 def distractors(quick: bool) -> None:
-    small, regressor = (
-        NeuralGaussian((16,), steps=50, warmup=500),
-        jaxeis.Neural(hidden=(32, 32), steps=100, learning_rate=0.01),
-    )
-    loops = {name: IterVAML(small, regressor, name) for name in ("itervaml", "likelihood")} | {
-        "fitted Q": IterVAML(None, regressor)
-    }
     best = jaxeis.solve(KEY, Cart(), 0.05, budget=1e6 if quick else 1e7)
-    for base, size in [
-        (g, n)
-        for g in (Cart(), games.CaseStudy())[: 2 - quick]
-        for n in ([2] if quick else [0, 20, 50])
-    ]:
-        game = Distracted(
-            base, 2 * np.random.default_rng(0).normal(size=(size, size)) / max(size, 1) ** 0.5
-        )
+    regressor = jaxeis.Neural(hidden=(32, 32), steps=100, learning_rate=0.01)
+    cases = [(base, size, 4) for base in (Cart(), games.CaseStudy()) for size in (0, 20, 50)]
+    for base, size, units in [(Cart(), 2, 4)] if quick else [*cases, (Cart(), 20, 16)]:
+        mixing = 2 * np.random.default_rng(0).normal(size=(size, size)) / max(size, 1) ** 0.5
+        game, model = Distracted(base, mixing), NeuralGaussian((units,), steps=50)
         states = rules.sample(KEY, game, 512)
 
-        def loss(solution, game=game, states=states):
+        def loss(loop, key, game=game, states=states):
+            data = _random(key, game, 512 if quick else 20_000)
+            solution = loop.run(key, game, 2 if quick else 20, data)
             if isinstance(game.game, Cart):
-                return float(
-                    best.value(states[0]).mean()
-                    - jaxeis.play(KEY, game, solution, starts=states, steps=60).mean
-                )
-            return float(
-                np.sqrt(np.mean((solution.value(states) - oracles.case_study()(states[0])) ** 2))
-            )
+                got = jaxeis.play(KEY, game, solution, starts=states, steps=60).mean
+                return float(best.value(states[0]).mean() - got)
+            errors = solution.value(states) - oracles.case_study()(states[0])
+            return float(np.sqrt(np.mean(errors**2)))
 
-        data = [_random(key, game, 4096) for key in _seeds(quick)]
         losses = {
-            name: [
-                loss(x.run(k, game, 2 if quick else 20, d))
-                for k, d in zip(_seeds(quick), data, strict=True)
-            ]
-            for name, x in loops.items()
+            name: [loss(loop, key) for key in _seeds(quick)]
+            for name, loop in _rivals(model, regressor).items()
         }
-        ratio, target = (
-            np.mean(losses["itervaml"]) / np.mean(losses["likelihood"]),
-            0.5 if size else 1,
-        )
+        ratio = np.mean(losses["itervaml"]) / np.mean(losses["likelihood"])
+        losses["paired gain"] = np.subtract(losses["likelihood"], losses["itervaml"])
+        measure = "Cart, lost return" if isinstance(base, Cart) else "case study, value RMSE"
         figure = "; ".join(f"{name} {interval(x)}" for name, x in losses.items())
-        figure += (
-            f"; paired gain {interval(np.subtract(losses['likelihood'], losses['itervaml']))}; "
-            f"ratio {ratio:.2f}"
-        )
+        target = 0.5 if size else 1
         report(
-            f"{'Cart, lost return' if isinstance(base, Cart) else 'case study, value RMSE'}, "
-            f"{size} distractors",
-            figure,
+            f"{measure}, {size} distractors, {units} units",
+            f"{figure}; ratio {ratio:.2f}",
             str(target),
             ratio <= target,
         )
@@ -242,14 +226,10 @@ def pendulum(quick: bool) -> None:
         lambda policy: mean_return(env, params, lambda x, _, k: game.actions[policy(x).argmax()])
     )
     model, grid = NeuralGaussian((32, 32), steps=20), jaxeis.Grid((12, 12, 20))
-    for name, loop in {
-        "itervaml": IterVAML(model, grid),
-        "likelihood": IterVAML(model, grid, "likelihood"),
-        "fitted Q": IterVAML(None, grid),
-    }.items():
+    for name, loop in _rivals(model, grid).items():
         returns = [
             float(judge(loop.run(key, Logged(), 2 if quick else 40, log(key)).policy))
-            for key in _seeds(quick)[:5]
+            for key in _seeds(quick)
         ]
         report(
             f"offline Pendulum, {name}",
@@ -266,11 +246,7 @@ def frugality(quick: bool) -> None:
         512 if quick else int(needed / 10) // 1000 * 1000,
         NeuralGaussian((16,), steps=50, batch_size=256),
     )
-    for name, loop in {
-        "itervaml": IterVAML(model, jaxeis.Grid()),
-        "likelihood": IterVAML(model, jaxeis.Grid(), "likelihood"),
-        "fitted Q": IterVAML(None, jaxeis.Grid()),
-    }.items():
+    for name, loop in _rivals(model, jaxeis.Grid()).items():
         errors = [
             oracles.case_error(
                 loop.run(key, game, 2 if quick else 25, _random(key, game, count)).value

@@ -217,7 +217,7 @@ class LowRankModel(TabularModel):
 
     rank: int
     steps: int = dataclasses.field(default=60, kw_only=True)
-    learning_rate: float = dataclasses.field(default=0.1, kw_only=True)
+    learning_rate: float = dataclasses.field(default=0.15, kw_only=True)
 
     def _validate(self) -> None:
         super()._validate()

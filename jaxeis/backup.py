@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import rules
+from .batch import fold
 from .core import Game, State, overrides
 from .noise import Choice
 from .seeds import Seed, pick
@@ -111,7 +112,7 @@ def preference(q: Any, legal: Any, maximizer: Any) -> Any:
 
 @jax.custom_jvp
 def _largest(scores: Array) -> Array:
-    return scores.max(0)
+    return fold(jnp.maximum, scores)
 
 
 @_largest.defjvp

@@ -1,5 +1,6 @@
 """Batching, chunking and sharding over states."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -200,6 +201,16 @@ def lanes(elements: int) -> int:
     if on_cpu():
         return max(2**17 // elements, min(4096, 2**22 // elements), 1)
     return max(2**26 // elements, 1)
+
+
+def fold(operation: Any, x: Any) -> Any:
+    """Reduce the first axis with a ufunc such as `jnp.add`.
+
+    On a CPU a short axis is unrolled: XLA would hand it to a library that is ten times slower.
+    """
+    if on_cpu() and len(x) <= 16:
+        return functools.reduce(operation, jnp.unstack(x))
+    return operation.reduce(x)
 
 
 def broadcast_map(function: Callable[..., Any], rank: int, *arguments: Any) -> Any:

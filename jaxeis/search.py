@@ -264,7 +264,7 @@ def _expand(game: Game, guide: Any, levels: list[Any], nodes: State, seeds: Seed
         else:
             value = batch.broadcast_map(lambda state: guide(state)[0], 4, states)
         returned = backup.one_step(reward, game.discount, value.reshape(lanes), ended)
-        return (weight * returned).sum(0)
+        return batch.fold(jnp.add, weight * returned)
 
     def mean(actions: Array) -> Array:
         actions, rounds = actions.reshape(1, -1, 1, 1), branches.count // level.draws

@@ -109,14 +109,14 @@ def widening(visits: Any) -> Any:
 
 
 @jax.custom_batching.custom_vmap
-def _any(flags: Array) -> Array:
-    """`any`, over a caller's `vmap` too. A loop with a batched condition would copy the tree."""
-    return flags.any()
+def _deepest(depths: Array) -> Array:
+    """`max`, over a caller's `vmap` too. A loop with a batched length would copy the tree."""
+    return depths.max()
 
 
-@_any.def_vmap
-def _any_over_all(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
-    return _any(flags), False
+@_deepest.def_vmap
+def _deepest_of_all(_size: int, _batched: Any, depths: Array) -> tuple[Array, bool]:
+    return _deepest(depths), False
 
 
 def read(array: Array, node: Array, *more: Array) -> Array:
@@ -259,15 +259,14 @@ class Grower:
         closed = (facts.next == PROVEN) & self.shape.proves
         climber = Climber(leaf, facts, facts.raw, jnp.where(closed, -leaf, leaf).astype(float))
 
-        def inside(carry: Any) -> Any:
+        def inside(_: int, carry: Any) -> Any:
             rows, exits, climber = carry
             moves = climber.facts.parent > 0
             grown, above = self.climb(Tree(rows, exits, tree.states), climber, moves, simulation)
             return grown.rows, grown.exits, backup.select(moves, above, climber)
 
-        rows, exits, climber = jax.lax.while_loop(
-            lambda carry: _any(carry[2].facts.parent > 0), inside, (tree.rows, tree.exits, climber)
-        )
+        start = tree.rows, tree.exits, climber
+        rows, exits, climber = jax.lax.fori_loop(1, _deepest(facts.depth), inside, start)
         tree, top = self.climb(Tree(rows, exits, tree.states), climber, None, simulation)
         leaf = abs(top.exit).astype(jnp.int32)
         return (tree, leaf, unpack(read(tree.rows, leaf))[1]), None

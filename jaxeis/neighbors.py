@@ -57,10 +57,11 @@ class Index(Struct):
 
     @staticmethod
     def of(points: Array) -> "Index":
-        """Halve points [N, D] along the widest axis until about the square root of N remain."""
+        """Halve points [N, D] along the widest axis until there are about 3√N leaves."""
         count, dimensions = points.shape
         # Boxes prune next to nothing in many dimensions, so there one leaf holds everything.
-        depth = max(0, math.ceil(math.log2(count / 8) / 2) + 1) if dimensions <= 7 else 0
+        depth = min(math.log2(count) / 2 + 2, math.log2(count / 8)) if dimensions <= 7 else 0
+        depth = max(0, math.floor(depth))
         ids = jnp.arange(-(-count // 2**depth) * 2**depth, dtype=jnp.int32)[None]
         for _ in range(depth):
             cloud = jax.lax.stop_gradient(points)[ids % count]
@@ -80,20 +81,34 @@ class Index(Struct):
             return -sum((row - at) ** 2 for row, at in zip(points[leaf], x, strict=True))
 
         if len(points) == 1:
-            scores, where = jax.lax.top_k(closeness(0), k)
+            scores, where = _top_k_of_many(closeness(0), k)
             return -scores, self.ids[0, where]
 
         def visit(search: tuple[Array, ...]) -> tuple[Array, ...]:
-            gaps, scores, ids = search
-            leaf = gaps.argmin()
+            box, scores, ids = search
+            leaf = box.view(jnp.int32) & last
             scores, where = jax.lax.top_k(jnp.concatenate([scores, closeness(leaf)]), k)
             ids = jnp.concatenate([ids, self.ids[leaf]])[where]
-            return jnp.where(jnp.arange(len(gaps)) == leaf, jnp.inf, gaps), scores, ids
+            return jnp.where(boxes > box, boxes, jnp.inf).min(), scores, ids
 
+        # Each box's gap is rounded down to hold its leaf's number in the last bits, since `min`
+        # is far faster than `argmin`. The floor keeps those bits from being flushed to zero.
         outside = jnp.maximum(jnp.maximum(low - x[:, None], x[:, None] - high), 0)
-        start: Any = sum(outside**2), jnp.full(k, -jnp.inf), jnp.zeros(k, jnp.int32)
-        _, scores, ids = jax.lax.while_loop(lambda s: s[0].min() < -s[1][-1], visit, start)
+        gaps, last = jnp.float32(jnp.maximum(sum(outside**2), 1e-30)), len(points) - 1
+        tags = jnp.arange(len(points), dtype=jnp.int32)
+        boxes = ((gaps.view(jnp.int32) & ~last) - len(points) + tags).view(jnp.float32)
+        start: Any = boxes.min(), jnp.full(k, -jnp.inf), jnp.zeros(k, jnp.int32)
+        _, scores, ids = jax.lax.while_loop(lambda s: s[0] < -s[1][-1], visit, start)
         return -scores, ids
+
+
+def _top_k_of_many(scores: Array, k: int) -> tuple[Array, Array]:
+    """`top_k` of [N] in two short steps: the best lie in the k runs with the best maxima."""
+    run = math.isqrt(len(scores) // k)
+    runs = jnp.pad(scores, (0, -len(scores) % run), constant_values=-jnp.inf).reshape(-1, run)
+    chosen = jax.lax.top_k(runs.max(1), k)[1]
+    best, where = jax.lax.top_k(runs[chosen].ravel(), k)
+    return best, chosen[where // run] * run + where % run
 
 
 class Neighborhood(Struct):
@@ -113,6 +128,7 @@ class Neighborhood(Struct):
         distances, ids = self.index.nearest(point, self.k)
         weights = self.weights[ids] * (distances < _APART**2 / 2)[:, None]
         values = (weights * self.values[ids]).sum(0) / jnp.maximum(weights.sum(0), 1e-30)
+        values = jnp.where(jnp.isfinite(x).all(), values, jnp.nan)
         if self.policy is None:
             return values * factor, jnp.zeros(game.num_actions)
         votes = jnp.where(weights.max(1, keepdims=True) > 0, self.policy[ids], 0).mean(0)

@@ -20,6 +20,8 @@ def add_apart(total: Array, term: Callable[[], Array], always: Array) -> Array:
 
     `always` is a traced True that the compiler cannot foresee.
     """
+    if not on_cpu():
+        return total + term()
     closed = jax.make_jaxpr(term)()
     program = closed.jaxpr
     late: set[Var] = set()

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from . import batch, rules
-from .core import Game, Solution
+from .core import Game, Solution, overrides
 from .explore import UniformStates, wander
 
 _COLOURS = "#1f6fb2", "#d9730d"
@@ -23,7 +23,7 @@ def _seen(game: Game, count: int = 4096) -> tuple[Any, np.ndarray, np.ndarray]:
     """Live states to draw, their features and their movers."""
     key = jax.random.key(0)
     states = UniformStates(count).init(key, game).states
-    if not game._overrides("sample_state"):
+    if not overrides(game, "sample_state"):
         uniform: Any = np.zeros(game.num_actions)
         states = wander(key, game, states, lambda _: uniform, 1.0, np.arange(count) % 64)[0]
     view = batch.map_states(

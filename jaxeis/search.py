@@ -274,7 +274,7 @@ def _expand(game: Game, guide: Any, levels: list[Any], nodes: State, seeds: Seed
 
         @jax.checkpoint
         def add(total: Array, start: Array) -> tuple[Array, None]:
-            if deeper or not batch.on_cpu():
+            if deeper:
                 return total + returns(actions, start), None
             return add_apart(total, lambda: returns(actions, start), start >= 0), None
 

@@ -14,7 +14,20 @@ from jax import Array
 from . import backup
 from .core import Game, State
 from .seeds import Seed
-from .tree import EXIT, MEAN, PRIOR, PROVEN, VISITS, Grower, Shape, Tree, read, store, unpack
+from .tree import (
+    EXIT,
+    PRIOR,
+    PROVEN,
+    VISITS,
+    Facts,
+    Grower,
+    Shape,
+    Tree,
+    proven_losses,
+    read,
+    store,
+    unpack,
+)
 
 
 def settle(
@@ -26,28 +39,15 @@ def settle(
     sampled = slots > 1
 
     def value(index: Any, sums: Array) -> tuple[Array, Array]:
-        (edges, facts), sums = unpack(tree.rows[index]), sums[index].T
-        prior, visits, exact, sign = edges[PRIOR], edges[VISITS], edges[EXIT] < 0, facts.sign
-        q = sums[0] / jnp.where(visits > 0, sums[1], 1) if sampled else sums[0]
-        lost = exact & (edges[MEAN] * sign[None] <= -game.value_bound * (1 - 1e-6))
-        most = jnp.where(lost, 0, visits).max(0)
-        whole = sums[1] > 1 - 1e-5 if sampled else visits > 0  # every outcome has been seen
-        often = 2 * visits * (1 + whole) >= most[None]
-        trusted = (visits > 0) & (often | (whole if sampled else exact))
-        best = backup.best_value(q, trusted, sign > 0)
-        # With little tried below it, a node's own estimate is the better guess: above all when it
-        # is the higher, since an untried action may earn it.
-        seen = sums[1] if sampled and shape.branches.exact else visits > 0
-        tried = (prior * seen).sum(0)
-        trust = jnp.where(sign * (best - raw[index]) < 0, tried**6, tried**2)
-        if sampled:
-            trust *= jnp.where(
-                (whole | ~trusted).all(0), 1, most / (most + (16 if shape.branches.exact else 8))
-            )
-        sure = (facts.next == PROVEN) | (index == 0) | (shape.expansions > 1)
-        trust = jnp.where(sure, 1, trust)
-        best = jnp.where(trusted.any(0), best, raw[index])
-        return jnp.where(visits > 0, q, raw[index][None]), trust * best + (1 - trust) * raw[index]
+        (edges, facts), sums, own = unpack(tree.rows[index]), sums[index].T, raw[index]
+        tried = edges[VISITS] > 0
+        q = sums[0] / jnp.where(tried, sums[1], 1) if sampled else sums[0]
+        seen = sums[1] if sampled else 1.0 * tried
+        trusted, most = _well_tried(game, edges, facts, seen, sampled)
+        best = jnp.where(trusted.any(0), backup.best_value(q, trusted, facts.sign > 0), own)
+        trust = _trust(shape, edges, seen, trusted, most, facts.sign * (best - own))
+        trust = jnp.where((facts.next == PROVEN) | (index == 0) | (shape.expansions > 1), 1, trust)
+        return jnp.where(tried, q, own[None]), trust * best + (1 - trust) * own
 
     def pass_up(sums: Array, index: Array) -> tuple[Array, None]:
         returned = backup.one_step(reward[index], game.discount, value(index, sums)[1])
@@ -61,6 +61,36 @@ def settle(
     sums = jax.lax.scan(pass_up, sums, jnp.arange(shape.nodes - 1, 0, -1, dtype=jnp.int32))[0]
     q, best = value(0, sums)
     return q.T, best
+
+
+def _well_tried(
+    game: Game, edges: Array, facts: Facts, seen: Array, sampled: bool
+) -> tuple[Array, Array]:
+    """The actions [A, B] whose Q may compete for the best, and the most visits [B] of any.
+
+    `seen` [A, B] is the share of each action's outcomes that the tree holds.
+    """
+    visits, whole = edges[VISITS], seen > 1 - 1e-5
+    most = jnp.where(proven_losses(game, edges, facts), 0, visits).max(0)
+    often = 2 * visits * (1 + whole) >= most[None]
+    return (visits > 0) & (often | (whole if sampled else edges[EXIT] < 0)), most
+
+
+def _trust(
+    shape: Shape, edges: Array, seen: Array, trusted: Array, most: Array, gain: Array
+) -> Array:
+    """The weight [B] of a node's best Q against its own estimate, which it exceeds by `gain`.
+
+    With little tried below it, the estimate is the better guess: above all when it is the
+    higher, since an untried action may earn it. Unseen outcomes count against Q too.
+    """
+    exact = shape.branches.exact
+    tried = (edges[PRIOR] * (seen if exact else seen > 0)).sum(0)
+    trust = jnp.where(gain < 0, tried**6, tried**2)
+    if shape.branches.count == 1:
+        return trust
+    whole = ((seen > 1 - 1e-5) | ~trusted).all(0)
+    return trust * jnp.where(whole, 1, most / (most + (16 if exact else 8)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

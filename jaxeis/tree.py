@@ -103,6 +103,15 @@ class Shape(NamedTuple):
         return 1 + self.simulations * self.expansions
 
 
+def proven_losses(game: Game, edges: Array, facts: Facts) -> Array:
+    """The actions [A, B] that are proven to give the mover the worst possible return."""
+    return (edges[EXIT] < 0) & (facts.sign[None] * edges[MEAN] <= -_bound(game))
+
+
+def _bound(game: Game) -> Any:
+    return game.value_bound * (1 - 1e-6)  # allows for rounding
+
+
 def widening(visits: Any) -> Any:
     """How many sampled outcomes an edge may have: a power of two near twice the root of visits."""
     return 2 << sum(1 * (visits >= 4**k) for k in range(12))
@@ -186,7 +195,7 @@ class Grower:
         prior, visits, q = edges[PRIOR], edges[VISITS], facts.sign[None] * edges[MEAN]
         best, proven = prior < 0, facts.sign == 0
         if self.shape.proves:
-            exact, bound = edges[EXIT] < 0, self.game.value_bound * (1 - 1e-6)
+            exact, bound = edges[EXIT] < 0, _bound(self.game)
             # An open action could be worth anything up to the bound.
             hope = jnp.where(
                 prior == 0, -backup.WORST, jnp.where(exact, q, jnp.fmin(bound, backup.WORST))
@@ -194,7 +203,7 @@ class Grower:
             top = hope.max(0)
             best = exact & (hope == top[None])
             proven = best.any(0)
-            prior = jnp.where(exact & (q <= -bound) & ~best, 0, prior)
+            prior = jnp.where(proven_losses(self.game, edges, facts) & ~best, 0, prior)
         raw = facts.sign * facts.raw
         mean = (raw + (q * visits).sum(0)) / (1 + visits.sum(0))
         return Node(prior, visits, q, raw, mean), best, proven

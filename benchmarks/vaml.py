@@ -134,30 +134,27 @@ class Cart(jaxeis.Game):
         return jax.random.uniform(key, (2,), minval=-1, maxval=1)
 
 
-class Distracted(jaxeis.Game):
+class Distracted(jaxeis.core.Wrapper):
     """A game beside coordinates that are predictable, complicated and irrelevant."""
 
-    game: jaxeis.Game
     mixing: jax.Array
-    discount = property(lambda self: self.game.discount)
-    num_actions = property(lambda self: self.game.num_actions)
-    noise = jaxeis.Normal()
 
     def step(self, state, action, noise):
-        after, reward = self.game.step(state[0], action, noise)
+        after, reward = self.source.step(state[0], action, noise)
         return (after, jnp.sin(self.mixing @ state[1])), reward
 
     def maximizer(self, state):
-        return self.game.maximizer(state[0])
+        return self.source.maximizer(state[0])
 
-    def _overrides(self, method):
-        return self.game._overrides(method)
+    def features(self, state):
+        return jaxeis.core.flatten(state)
 
     def sample_state(self, key):
         first, second = jax.random.split(key)
-        return self.game.sample_state(first), jax.random.uniform(
-            second, (len(self.mixing),), minval=-1, maxval=1
-        )
+        others = jax.random.uniform(second, (len(self.mixing),), minval=-1, maxval=1)
+        return self.source.sample_state(first), others
+
+    initial_state = sample_state
 
 
 def distractors(quick: bool) -> None:
@@ -172,7 +169,7 @@ def distractors(quick: bool) -> None:
         def loss(loop, key, game=game, states=states):
             data = _random(key, game, 512 if quick else 20_000)
             solution = loop.run(key, game, 2 if quick else 20, data)
-            if isinstance(game.game, Cart):
+            if isinstance(game.source, Cart):
                 got = jaxeis.play(KEY, game, solution, starts=states, steps=60).mean
                 return float(best.value(states[0]).mean() - got)
             errors = solution.value(states) - oracles.case_study()(states[0])

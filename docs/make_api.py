@@ -38,6 +38,7 @@ def _entry(name: str, thing, level: str) -> list[str]:
 def page() -> str:
     things = {name: getattr(jaxeis, name) for name in jaxeis.__all__}
     things |= {"search.Search": jaxeis.search.Search, "models.Model": jaxeis.models.Model}
+    things |= {f"evaluate.{x}": getattr(jaxeis.evaluate, x) for x in ("Outcome", "Estimate")}
     things |= {f"vaml.{name}": getattr(jaxeis.vaml, name) for name in jaxeis.vaml.__all__[1:]}
     for name in "value_and_policy", "error_against_cost", "overview":
         things[f"plot.{name}"] = getattr(jaxeis.plot, name)

@@ -5,12 +5,12 @@ from .adapters.gymnasium import from_gymnasium
 from .adapters.gymnax import from_gymnax
 from .adapters.pgx import from_pgx
 from .check import check_game
-from .checkpoint import Checkpoint, CheckpointError, load, save
+from .checkpoint import Checkpoint
 from .core import Game, Plan, Solution
 from .data import LoggedGame, Transitions
 from .discretize import discretize
 from .eis import EIS
-from .evaluate import Planner, bellman_residual, estimate_error, exploitability, play
+from .evaluate import Planner, exploitability, play
 from .exact import value_iteration
 from .explore import BoltzmannPlay, CellCover, EpsilonGreedyPlay, UniformStates
 from .gaussian import LinearGaussian, NeuralGaussian
@@ -20,8 +20,10 @@ from .neighbors import NearestNeighbors
 from .neural import Neural
 from .noise import Choice, Key, Normal, Uniform
 from .regress import Grid
+from .residual import bellman_residual, estimate_error
 from .search import SparseSampling
 from .solve import solve
+from .storage import CheckpointError, load, save
 from .tabular import TabularGame
 from .vaml import IterVAML
 

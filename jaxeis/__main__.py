@@ -31,7 +31,7 @@ PAPER_ITERATIONS = 15
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "python -m jaxeis", description="Solve a game and draw the result."
+        "python -m jaxeis", description="Solve a game and draw the result.", epilog=main.__doc__
     )
     add = parser.add_argument
     add("game", nargs="?", default="case-study", help=f"{', '.join(BUNDLED)}, or module:Class")

@@ -30,25 +30,19 @@ def check_game(game: Game, key: Array | None = None) -> None:
     seen, again = (_episodes(key, game, 0) for _ in range(2))
     if not np.array_equal(seen["reward"], again["reward"], equal_nan=True):
         raise _impure(game)
+    sums = seen["chances"].sum(1)
+    improper = (seen["chances"] < 0).any(1) | ~(abs(sums - 1) < 1e-4)
     for faulty, method, shown, fix in (
         (~seen["legal"].any(1), "legal", "legal", "allow an action, or make the state terminal"),
         (~np.isfinite(seen["features"]).all(1), "features", "features", "keep states finite"),
-        (
-            (seen["chances"] < 0).any(1) | ~(abs(seen["chances"].sum(1) - 1) < 1e-4),
-            *("noise", "chances", "Choice needs probabilities that sum to 1"),
-        ),
-        (
-            ~np.isfinite(seen["reward"]),
-            "step",
-            "reward",
-            "rewards must be finite; forbid a move with legal",
-        ),
+        (improper, "noise", "chances", "Choice needs probabilities that sum to 1, not {:g}"),
+        (~np.isfinite(seen["reward"]), "step", "reward", "keep rewards finite, or use legal"),
     ):
         for row in np.flatnonzero(faulty & seen["live"])[:1]:
             action = f", action {seen['action'][row]}" if method in ("step", "noise") else ""
             raise ValueError(
                 f"{name}.{method} gave {seen[shown][row]} in state "
-                f"{rules.show_state(seen['state'], row)}{action}; {fix}."
+                f"{rules.show_state(seen['state'], row)}{action}; {fix.format(sums[row])}."
             )
 
 
@@ -94,10 +88,10 @@ class Traits(NamedTuple):
 
 def traits(key: Array, game: Game) -> Traits:
     """What a few short episodes show of a sound game."""
-    seen, other = (_episodes(key, game, stream) for stream in range(2))
-    features = seen["features"][seen["live"]]
+    runs = (_episodes(key, game, stream) for stream in range(2))
+    seen, other = (batch.take(run, run["live"]) for run in runs)
     same = jax.tree.all(jax.tree.map(np.array_equal, seen, other))
-    return Traits(game.noise is not None and not same, (features % 1 != 0).any(0).sum())
+    return Traits(game.noise is not None and not same, (seen["features"] % 1 != 0).any(0).sum())
 
 
 def _episodes(key: Array, game: Game, stream: int) -> dict[str, Any]:

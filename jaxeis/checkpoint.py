@@ -1,16 +1,8 @@
-"""Save and load with Orbax. Nothing is pickled, and loading runs no saved code.
-
-Format 1 is a folder with the arrays in `arrays/`, an Orbax checkpoint, and `jaxeis.json`, which
-holds the format's number, a SHA-256 of the contents, and the tree that the arrays fit into.
-"""
+"""Save a run as it goes, and resume it."""
 
 import dataclasses
-import hashlib
-import json
 import os
 import shutil
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,246 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import (
-    data,
-    eis,
-    exact,
-    functions,
-    gaussian,
-    lattice,
-    models,
-    neighbors,
-    neural,
-    regress,
-    train,
-    vaml,
-)
-from .core import Game, Solution
-from .struct import Struct
-
-FORMAT = 1
-INDEX = "jaxeis.json"
-
-# These names, and their classes' fields, are part of the format.
-_CLASSES: dict[str, Any] = {
-    cls.__name__: cls
-    for cls in (
-        *(Solution, functions.Value, functions.Policy, functions.Lookahead, exact.Lookup),
-        *(lattice.Lattice, lattice.Surface, neighbors.Index, neighbors.Neighborhood),
-        *(neural.Heads, train.Network, regress.Examples, data.Transitions),
-        *(models.DiscreteGame, gaussian.GaussianGame, gaussian.Frame),
-        *(eis.EISState, vaml.VAMLState, vaml.FromQ),
-    )
-}
-
-
-class CheckpointError(ValueError):
-    """A saved folder is damaged, newer than this version, or from something else."""
-
-
-def _plain(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_plain, value))
-    return value is None or isinstance(value, bool | int | str)
-
-
-def _is_ours(value: Any) -> bool:
-    known = _CLASSES.get(type(value).__name__) is type(value)
-    return known and all(_plain(x) for _, x in getattr(value, "_layout", ((), ()))[1])
-
-
-def _signature(value: Any) -> list[Any]:
-    """What must match for the caller's object to take saved arrays: a type, and plain settings."""
-    static = value._layout[1] if isinstance(value, Struct) else ()
-    paths = [
-        jax.tree_util.keystr(path) for path, x in jax.tree.leaves_with_path(value) if _is_array(x)
-    ]
-    return [type(value).__qualname__, [[name, repr(x)] for name, x in static if _plain(x)], paths]
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic)
-
-
-def _on_host(array: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(array) if _is_key(array) else array)
-
-
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _encode(value: Any, arrays: list[np.ndarray], seen: dict[int, Any]) -> Any:
-    """A JSON tree, with its arrays moved to `arrays`. An array that occurs twice is kept once."""
-
-    def each(items: Any) -> dict[str, Any]:
-        return {name: _encode(x, arrays, seen) for name, x in items}
-
-    if _is_array(value):
-        if id(value) not in seen:
-            kind = (
-                str(jax.random.key_impl(value)) if _is_key(value) else isinstance(value, jax.Array)
-            )
-            seen[id(value)] = {"array": len(arrays), "device": kind}
-            arrays.append(_on_host(value))
-        return seen[id(value)]
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if type(value) in (tuple, list):
-        return {type(value).__name__: [_encode(x, arrays, seen) for x in value]}
-    if type(value) is dict and all(isinstance(name, str) for name in value):
-        return {"dict": each(value.items())}
-    if _is_ours(value) and isinstance(value, Struct):
-        traced, static = value._layout
-        fields = each((name, getattr(value, name)) for name in traced)
-        return {"class": type(value).__name__, "fields": fields, "static": each(static)}
-    if _is_ours(value):
-        return {"class": type(value).__name__, "fields": each(value._asdict().items())}
-    leaves = [_encode(x, arrays, seen) for x in jax.tree.leaves(value) if _is_array(x)]
-    return {"yours": _signature(value), "leaves": leaves}
-
-
-def _within(value: Any) -> Iterator[Any]:
-    """An object, and everything that it holds."""
-    yield value
-    if isinstance(value, Struct):
-        children = [x for name, x in vars(value).items() if name not in ("_layout", "_cache")]
-    else:
-        children = jax.tree.leaves(value, is_leaf=lambda x: x is not value)
-    for child in children:
-        if child is not value:
-            yield from _within(child)
-
-
-def _decode(node: Any, arrays: list[np.ndarray], parts: Any) -> Any:
-    def each(fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: _decode(x, arrays, parts) for name, x in fields.items()}
-
-    if not isinstance(node, dict):
-        return node
-    if "array" in node:
-        array, device = arrays[node["array"]], node["device"]
-        if isinstance(device, str):
-            return jax.random.wrap_key_data(jnp.asarray(array), impl=device)
-        if device and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-            raise CheckpointError(
-                "It was saved with 64-bit arrays; enable jax_enable_x64 to load it."
-            )
-        return jnp.asarray(array) if device else array[()]
-    for kind in tuple, list:
-        if kind.__name__ in node:
-            return kind(_decode(x, arrays, parts) for x in node[kind.__name__])
-    if "dict" in node:
-        return each(node["dict"])
-    if "class" in node:
-        cls, fields = _CLASSES[node["class"]], each(node["fields"])
-        if "static" not in node:
-            return cls(**fields)
-        return cls._unflatten((tuple(fields), tuple(each(node["static"]).items())), fields.values())
-    saved = [_decode(x, arrays, parts) for x in node["leaves"]]
-    for part in _within(parts):
-        if type(part).__qualname__ == node["yours"][0] and _signature(part) == node["yours"]:
-            leaves, structure = jax.tree.flatten(part)
-            if isinstance(part, Game) and list(map(np.shape, leaves)) != list(map(np.shape, saved)):
-                continue
-            return jax.tree.unflatten(
-                structure, [saved.pop(0) if _is_array(x) else x for x in leaves]
-            )
-    name, settings, _ = node["yours"]
-    raise CheckpointError(
-        f"It needs the code of a matching {name} with {dict(settings)}. Pass that after the path, "
-        "or the game, regressor or initial state that holds it."
-    )
-
-
-def _digest(tree: Any, chunks: Any = ()) -> str:
-    digest = hashlib.sha256(json.dumps(tree).encode())
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
-def _checksum(folder: Path, index: dict[str, Any]) -> str:
-    files = (folder / name for name in index["files"])
-    return _digest([index["arrays"], index["tree"]], (file.read_bytes() for file in files))
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
-
-    # One process writes, so Orbax must not wait for the others.
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-def save(path: str | os.PathLike[str], value: Any) -> None:
-    """Save a `Solution`, a fitted model or a loop's state in a new folder.
-
-    The folder appears whole or not at all. An existing one is never overwritten.
-    """
-    path = Path(path).absolute()
-    if path.exists():
-        raise FileExistsError(f"{path} exists; save under a new name, or remove it.")
-    arrays: list[np.ndarray] = []
-    tree = _encode(value, arrays, {})
-    index = {"format": FORMAT, "arrays": [[str(x.dtype), x.shape] for x in arrays], "tree": tree}
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
-    draft.mkdir(parents=True)
-    try:
-        # Orbax refuses empty arrays and empty trees.
-        filled = {str(k): x for k, x in enumerate(arrays) if x.size} | {"format": np.array(FORMAT)}
-        _checkpointer().save(draft / "arrays", filled)
-        (draft / "arrays" / "commit_success.txt").write_text("")  # it names the local path
-        files = sorted(x.relative_to(draft).as_posix() for x in draft.rglob("*") if x.is_file())
-        index["files"] = files
-        index["sha256"] = _checksum(draft, index)
-        (draft / INDEX).write_text(json.dumps(index), "utf-8")
-        draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def load(path: str | os.PathLike[str], *parts: Any) -> Any:
-    """Load what `save` wrote.
-
-    Code is not saved, so `parts` supply it: the game, and a `Neural` if it had your network, or
-    for a loop's state, that loop's `init`. Their numbers are replaced by the saved ones.
-    """
-    path = Path(path).absolute()
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist.")
-    try:
-        index = json.loads((path / INDEX).read_text("utf-8"))
-        if index["format"] > FORMAT:
-            raise CheckpointError(
-                f"Its format is {index['format']}, newer than {FORMAT}; upgrade jaxeis."
-            )
-        if _checksum(path, index) != index["sha256"]:
-            raise CheckpointError("It is damaged: its contents do not match their checksum.")
-        stored = _checkpointer().restore(path / "arrays")
-        arrays = [
-            np.asarray(stored[str(k)] if all(shape) else np.zeros(shape), jnp.dtype(dtype))
-            for k, (dtype, shape) in enumerate(index["arrays"])
-        ]
-        return _decode(index["tree"], arrays, parts)
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {path}. {error}") from None
-    except Exception as error:  # Orbax and TensorStore raise many kinds
-        raise CheckpointError(
-            f"Cannot load {path}. It is damaged, or not from jaxeis: {error}"
-        ) from error
+from .storage import CheckpointError, hashed, is_array, is_plain, load, on_host, save
+from .struct import Struct, fields_of
 
 
 def _identify(value: Any) -> Any:
     """A JSON description of a run's key, settings and game."""
     if isinstance(value, Struct):
-        fields = {k: x for k, x in vars(value).items() if k not in ("_layout", "_cache")}
+        fields = fields_of(value)
         return [type(value).__qualname__, {name: _identify(x) for name, x in fields.items()}]
-    if _is_array(value):
-        return _digest(value.shape, [_on_host(jnp.asarray(value)).tobytes()])
-    if _plain(value) or isinstance(value, float):
+    if is_array(value):
+        return hashed(value.shape, [on_host(jnp.asarray(value)).tobytes()])
+    if is_plain(value) or isinstance(value, float):
         return repr(value)
     if (
         dataclasses.is_dataclass(value)
@@ -297,7 +61,7 @@ class Checkpoint:
         newest = self._saves()[-1]
         saved = load(newest)
         leaves, structure = jax.tree.flatten(like)
-        same = isinstance(saved, dict) and saved.get("run") == _digest(_identify(identity))
+        same = isinstance(saved, dict) and saved.get("run") == hashed(_identify(identity))
         if not same or list(map(np.shape, leaves)) != list(map(np.shape, saved["leaves"])):
             raise CheckpointError(
                 f"{newest} is from a run with another key, game or settings; use a new folder."
@@ -308,7 +72,7 @@ class Checkpoint:
         path = Path(self.folder) / f"iteration-{iteration:09d}"
         if jax.process_index() or path.exists():
             return
-        run = _digest(_identify(identity))
+        run = hashed(_identify(identity))
         save(path, {"run": run, "leaves": jax.tree.leaves(state), "history": history})
         for old in [*self._saves()[:-2], *Path(self.folder).glob(".iteration-*.draft")]:
             shutil.rmtree(old)

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .noise import Key, Noise
+from .noise import Choice, Key, Noise
 from .struct import Struct, check_count, check_range
 
 State = Any  # any pytree of arrays
 
 # Why a solver stopped.
 REACHED, INTERRUPTED = "reached the tolerance", "interrupted"
-OUT_OF_BUDGET = "reached the budget; raise it, or the tolerance"
+OUT_OF_BUDGET = "going on would pass the budget"
 
 
 class Game(Struct):
@@ -27,7 +27,7 @@ class Game(Struct):
     the maximizer's.
 
     Attributes:
-        discount: In [0, 1]; 1 for games that end.
+        discount: In [0, 1]. The default, 1, is for games that end.
         num_actions: Actions are 0 to `num_actions` - 1.
         noise: What `step` gets: `Key()`, `Normal()`, `Uniform()`, `Choice(...)`, or None.
         mover_view: True if `features` shows the state from the mover's side, so that one
@@ -101,6 +101,53 @@ class Game(Struct):
         return flatten(state)
 
 
+class Wrapper(Game):
+    """A game that is `source`, but for what a subclass overrides."""
+
+    source: Game
+
+    discount = property(lambda self: self.source.discount)
+    num_actions = property(lambda self: self.source.num_actions)
+    mover_view = property(lambda self: self.source.mover_view)
+    value_bound = property(lambda self: self.source.value_bound)
+
+    @property
+    def noise(self) -> Any:
+        noise = self.source.noise
+        if isinstance(noise, Choice):  # its function may take the game, which must be the source
+            return Choice(lambda state, action: noise.weights(self.source, state, action))
+        return noise
+
+    def _overrides(self, method: str) -> bool:
+        return self.source._overrides(method)
+
+    def replace(self, **fields: Any) -> Any:
+        if "discount" in fields:
+            fields["source"] = self.source.replace(discount=fields.pop("discount"))
+        return super().replace(**fields)
+
+    def step(self, state: State, action: Array, noise: Any) -> tuple[State, Any]:
+        return self.source.step(state, action, noise)
+
+    def sample_state(self, key: Array) -> State:
+        return self.source.sample_state(key)
+
+    def initial_state(self, key: Array) -> State:
+        return self.source.initial_state(key)
+
+    def maximizer(self, state: State) -> Any:
+        return self.source.maximizer(state)
+
+    def legal(self, state: State) -> Any:
+        return self.source.legal(state)
+
+    def terminal(self, state: State) -> Any:
+        return self.source.terminal(state)
+
+    def features(self, state: State) -> Any:
+        return self.source.features(state)
+
+
 def flatten(state: State) -> Array:
     return jnp.concatenate([jnp.ravel(x).astype(float) for x in jax.tree.leaves(state)])
 
@@ -116,7 +163,7 @@ class Plan(Struct):
     Attributes:
         q: [..., A]. Illegal actions hold the mover's worst value, ∓1e30.
         value: [...]. NaN where the simulator gave NaN or a live state had no legal action.
-        action: [...], the best legal action.
+        action: [...], the best legal action. A tree search picks among the well-tried ones.
         policy: [..., A], the improved policy.
         transitions: Simulator calls for the whole batch, as an exact Python int.
         visits: [..., A], the simulations through each action; None without a tree.
@@ -139,7 +186,7 @@ class Solution(Struct):
         error: The sup-norm error of `value`: a bound from `value_iteration`, else an estimate.
         converged: Whether `error` is within the tolerance.
         transitions: Simulator calls spent, those for the error included.
-        history: Arrays with one entry for each iteration or stage.
+        history: Sequences with one entry for each iteration or stage.
         message: Why the solver stopped.
         model: From `IterVAML`, the fitted model.
     """
@@ -154,8 +201,9 @@ class Solution(Struct):
     model: Game | None = None
 
     def action(self, states: State) -> Array:
-        """The most probable actions [...]."""
-        return self.policy(states).argmax(-1)
+        """The most probable actions [...]; -1 where the policy is NaN, as at an unknown state."""
+        policy = self.policy(states)
+        return jnp.where(jnp.isnan(policy).any(-1), -1, policy.argmax(-1))
 
     def __repr__(self) -> str:
         names = "error", "converged", "transitions", "message"

@@ -10,11 +10,11 @@ from jax.sharding import Mesh
 
 from . import batch, rules
 from .core import Game, Solution, State
-from .evaluate import estimate_error
 from .explore import UniformStates
 from .functions import Policy, Value
 from .loop import add_count, drive, read_count
 from .regress import Examples, Grid
+from .residual import estimate_error
 from .search import SparseSampling
 from .seeds import split
 from .struct import Struct, check_count

@@ -1,5 +1,6 @@
-"""Judge values and policies: play, exploitability and the Bellman residual."""
+"""Judge policies, by play and by their exploitability."""
 
+import contextlib
 import functools
 import math
 from typing import Any, NamedTuple
@@ -10,17 +11,15 @@ import numpy as np
 from jax import Array
 
 from . import backup, batch, rules
-from .backup import Branches
-from .core import Game, Solution, State, overrides
+from .core import Game, Solution, State, Wrapper
 from .exact import finite_form, policy_table, solve_reached
-from .explore import only_live, wander
-from .functions import Policy, Value, as_pytree, guide, policy_chances
+from .functions import as_pytree, guide, policy_chances
+from .noise import Key
+from .reach import TooLarge
 from .search import Search
 from .seeds import Seed, as_key, pick, split
 from .struct import Struct
 from .tabular import TabularGame
-
-PROBES, WALK, EPISODE = 1024, 32, 1000  # for `estimate_error`: states, and the most moves
 
 
 class Estimate(NamedTuple):
@@ -31,8 +30,12 @@ class Estimate(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The maximizer's mean return and its standard error; each episode's return, and whether it
-    reached an ending."""
+    """What `play` found.
+
+    Attributes:
+        mean, standard_error: Of the maximizer's return.
+        returns, ended: Each episode's return, and whether it reached an ending.
+    """
 
     mean: Array
     standard_error: Array
@@ -126,37 +129,32 @@ def _play(
     return Outcome(returns.mean(), returns.std(ddof=1) / math.sqrt(count), returns, ended)
 
 
-class _Against(Game):
+class _Against(Wrapper):
     """A game in which one side's moves are chance, drawn from a fixed policy."""
 
-    game: Game
     policy: Any
     as_maximizer: bool
 
-    discount = property(lambda self: self.game.discount)
-    num_actions = property(lambda self: self.game.num_actions)
+    noise = Key()
+
+    def _overrides(self, method: str) -> bool:
+        return method == "legal" or super()._overrides(method)
 
     def step(self, state: State, action: Array, noise: Array) -> tuple[State, Array]:
         seed = Seed.of(noise)
-        forced = pick(policy_chances(self.game, self.policy, state), seed.uniform())
+        forced = pick(policy_chances(self.source, self.policy, state), seed.uniform())
         action = jnp.where(self._free(state), action, forced)
-        return backup.simulate(self.game, state, action, seed.child(0))[:2]
+        return backup.simulate(self.source, state, action, seed.child(0))[:2]
 
     def _free(self, state: State) -> Array:
-        return rules.maximizer(self.game, state) == self.as_maximizer
+        return rules.maximizer(self.source, state) == self.as_maximizer
 
     def legal(self, state: State) -> Array:
         only = jnp.arange(self.num_actions) == 0
-        return jnp.where(self._free(state), rules.legal(self.game, state), only)
+        return jnp.where(self._free(state), rules.legal(self.source, state), only)
 
     def maximizer(self, state: State) -> Any:
         return self.as_maximizer
-
-    def terminal(self, state: State) -> Any:
-        return self.game.terminal(state)
-
-    def sample_state(self, key: Array) -> State:
-        return self.game.initial_state(key)
 
 
 def exploitability(
@@ -177,20 +175,13 @@ def exploitability(
     that plays the responses, and the estimate is a lower bound.
     """
     if search is None:
-        reached = finite_form(game)
-        chances, movers = policy_table(game, reached, policy), reached.table.maximizer
-        high, low = (
-            solve_reached(game, reached, chances=chances, fixed=x) for x in (~movers, movers)
+        with contextlib.suppress(TooLarge):
+            if rules.num_outcomes(game):
+                return _exact_gap(as_key(key), game, policy)
+        raise ValueError(
+            f"{type(game).__name__} has too many states or outcomes for an exact gap. Pass a "
+            "search, such as PUCT(200), to estimate it."
         )
-        if not (high.converged and low.converged):
-            return Estimate(np.inf, 0.0)
-        if isinstance(game, TabularGame):
-            weights = np.asarray(game.initial, np.float64)
-            gaps = np.asarray(high.value(reached.states) - low.value(reached.states))
-            return Estimate(float(gaps @ weights / weights.sum()), 0.0)
-        starts = rules.sample(as_key(key), game, 4096, initial=True)
-        gaps = np.asarray(high.value(starts) - low.value(starts), float)
-        return Estimate(float(gaps.mean()), float(gaps.std() / len(gaps) ** 0.5))
     fixed = _player(game, policy)
     most, least = (
         play(key, _Against(game, fixed, side), search, episodes=episodes, steps=steps).returns
@@ -199,56 +190,16 @@ def exploitability(
     return Estimate((most - least).mean(), (most - least).std(ddof=1) / math.sqrt(episodes))
 
 
-def bellman_residual(key: Array, game: Game, value: Any, states: State, width: int = 256) -> Array:
-    """TV - V [...] at states [...], with `width` draws for each action."""
-    return _residual(
-        as_key(key), game, guide(game, value, None), *batch.as_states(game, states), width
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _residual(key: Array, game: Game, guide: Any, states: State, shape: Any, width: int) -> Array:
-    def one(item: Any) -> Array:
-        state, seed = item
-        q = backup.action_values(game, lambda x: guide(x)[0], state, seed, width)
-        best = backup.best_value(q, rules.legal(game, state), rules.maximizer(game, state))
-        return jnp.where(rules.terminal(game, state), 0, best - guide(state)[0])
-
-    seeds = Seed.of(key).child(jnp.arange(math.prod(shape)).reshape(shape))
-    return batch.map_states(one, (states, seeds), shape)
-
-
-@functools.partial(jax.jit, static_argnames=("probes", "width"))
-def estimate_error(
-    key: Array, game: Game, value: Value, policy: Policy, probes: int = PROBES, width: int = 128
-) -> tuple[Any, Any]:
-    """An estimate of a value's sup-norm error, and the simulator calls that it took.
-
-    It is the largest Bellman residual times the horizon: 1 / (1 - discount), or at discount 1
-    the longest of the policy's episodes. The probes are sampled states and the states that play
-    leads to, so it shows when play leaves the fitted region. Sampling noise only raises it.
-    """
-    keys, index = split(key, 3), jnp.arange(probes)
-    starts = only_live(game, rules.sample(keys[0], game, probes))
-
-    def walk(plan: tuple[Array, Array]) -> tuple[State, Array]:
-        states, made = wander(
-            keys[1], game, starts, lambda x: policy.model(policy.game, x)[1], *plan
-        )
-        return states, made.max()
-
-    # Short walks to the probes, and then whole episodes: in a loop, so that they compile once.
-    limit = jnp.where(game.discount < 1, 0, EPISODE * overrides(game, "terminal"))
-    moves = jnp.stack([index % 2 * (1 + index // 4 % WALK), jnp.full(probes, limit)])
-    exploring = jnp.stack([0.5 * (index % 4 == 1), jnp.zeros(probes)])
-    states, made = jax.lax.map(walk, (exploring, moves))
-    residual = abs(bellman_residual(keys[2], game, value, batch.take(states, 0), width)).max()
-    horizon = jnp.asarray(1, float) / (1 - game.discount)
-    horizon = jnp.where(made[1] < limit, jnp.maximum(made[1], 1), horizon)
-    calls = probes * (made.sum().astype(float) + game.num_actions * Branches.of(game, width).count)
-    return jnp.where(jnp.isinf(horizon), jnp.inf, residual * horizon), calls
-
-
-def error_cost(game: Game, width: int) -> int:
-    """The most simulator calls that `estimate_error` takes."""
-    return PROBES * (game.num_actions * width + WALK + EPISODE * int(game.discount == 1))
+def _exact_gap(key: Array, game: Game, policy: Any) -> Estimate:
+    reached = finite_form(game)
+    chances, movers = policy_table(game, reached, policy), reached.table.maximizer
+    high, low = (solve_reached(game, reached, chances=chances, fixed=x) for x in (~movers, movers))
+    if not (high.converged and low.converged):
+        return Estimate(np.inf, 0.0)
+    if isinstance(game, TabularGame):
+        weights = np.asarray(game.initial, np.float64)
+        gaps = np.asarray(high.value(reached.states) - low.value(reached.states))
+        return Estimate(float(gaps @ weights / weights.sum()), 0.0)
+    starts = rules.sample(key, game, 4096, initial=True)
+    gaps = np.asarray(high.value(starts) - low.value(starts), float)
+    return Estimate(float(gaps.mean()), float(gaps.std() / len(gaps) ** 0.5))

@@ -34,6 +34,9 @@ class Fitted(Struct):
     def __call__(self, states: State) -> Array:
         return _apply(self, *as_states(self.game, states))
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {type(self.game).__name__}>"
+
 
 @functools.partial(jax.jit, static_argnums=2)
 def _apply(function: Fitted, states: State, batch: tuple[int, ...]) -> Array:
@@ -43,6 +46,8 @@ def _apply(function: Fitted, states: State, batch: tuple[int, ...]) -> Array:
 class Value(Fitted):
     """Maps states [...] to values [...]."""
 
+    __repr__ = Fitted.__repr__
+
     def one(self, state: State) -> Array:
         return jnp.where(rules.terminal(self.game, state), 0, self.model(self.game, state)[0][0])
 
@@ -50,8 +55,12 @@ class Value(Fitted):
 class Policy(Fitted):
     """Maps states [...] to action probabilities [..., A]."""
 
+    __repr__ = Fitted.__repr__
+
     def one(self, state: State) -> Array:
-        return boltzmann(self.model(self.game, state)[1], rules.legal(self.game, state), 1.0)
+        legal = rules.legal(self.game, state)
+        stuck = ~legal.any() & ~rules.terminal(self.game, state)
+        return jnp.where(stuck, jnp.nan, boltzmann(self.model(self.game, state)[1], legal, 1.0))
 
 
 def policy_chances(game: Game, policy: Any, state: State) -> Array:
@@ -84,8 +93,10 @@ class Lookahead(Struct):
 
 def greedy_logits(game: Game, state: State, q: Array) -> Array:
     """Logits [A] that put all the weight on the best legal action of Q [A]."""
-    best = best_action(q, rules.legal(game, state), rules.maximizer(game, state))
-    return jnp.where(jnp.arange(len(q)) == best, 0.0, NEVER)
+    legal = rules.legal(game, state)
+    best = best_action(q, legal, rules.maximizer(game, state))
+    broken = (jnp.isnan(q) & legal).any() & ~rules.terminal(game, state)
+    return jnp.where(broken, jnp.nan, jnp.where(jnp.arange(len(q)) == best, 0.0, NEVER))
 
 
 class Guide(Struct):

@@ -44,6 +44,7 @@ class Frame(Struct):
 
 
 def _players(game: Game) -> int:
+    """Unlike `rules.sides`, two even with `mover_view`: the model predicts the state itself."""
     return 1 + overrides(game, "maximizer")
 
 
@@ -130,7 +131,10 @@ class GaussianGame(Learned):
         low, high = (end[side] for end in (self.frame.low, self.frame.high))
         gaps, edge = (after - mean) / deviation, 1.0 * (after >= high) - (after <= low)
         inside = -(gaps**2 / 2 + jnp.log(deviation))
-        return jnp.where(edge == 0, inside, jax.scipy.special.log_ndtr(-edge * gaps)).sum(1)
+        # Far in the tail the gradient of `log_ndtr` cancels, so a parabola continues it.
+        near, far = jnp.maximum(-edge * gaps, -10), jnp.minimum(-edge * gaps, -10)
+        beyond = jax.scipy.special.log_ndtr(near) - (far**2 - 100) / 2
+        return jnp.where(edge == 0, inside, beyond).sum(1)
 
     def draw(
         self, seeds: Seed, function: Callable[[State], Array], data: Transitions, m: Any

@@ -9,12 +9,12 @@ from . import rules
 from .backup import Branches
 from .core import INTERRUPTED, OUT_OF_BUDGET, REACHED, Game, Solution, overrides
 from .eis import EIS, EISState
-from .evaluate import error_cost, estimate_error
 from .explore import EpsilonGreedyPlay
 from .functions import Lookahead, Policy, Value
 from .loop import drive, read_count
 from .mcts import GumbelMCTS
 from .neural import Neural
+from .residual import error_cost, estimate_error
 from .search import SparseSampling
 from .seeds import nth_key, split
 

@@ -34,7 +34,7 @@ class _TreeSearch(Search):
     def _at_root(self, node: Node, simulation: Any, context: Any) -> Array:
         return self._inside(node)
 
-    def _decide(self, node: Node, q: Array, context: Any) -> tuple[Array, Array]:
+    def _decide(self, node: Node, q: Array, trusted: Array, context: Any) -> tuple[Array, Array]:
         """Scores [A, B] whose best is the action, and the policy [A, B], from the settled q."""
         raise NotImplementedError
 
@@ -64,13 +64,15 @@ class _TreeSearch(Search):
         rule, *fixed, roots = jax.lax.stop_gradient((self, game, guide, states))
         grower = Grower(rule, shape, seeds, *fixed)
         tree = grower.grow(roots)
-        q, value = settle(shape, seeds, game, guide, states, tree)
+        q, value, trusted = settle(shape, seeds, game, guide, states, tree)
         node, best, proven = grower.view(*unpack(tree.rows[0]))
         node = node._replace(prior=jnp.where(proven[None] & ~best, 0, node.prior))
+        open_ = (trusted & (node.prior > 0)).any(0, keepdims=True)  # else all that were tried lose
+        trusted = jnp.where(open_, trusted, node.prior == node.prior.max(0, keepdims=True))
         sign = backup.sign(jax.vmap(lambda state: rules.maximizer(game, state))(states))
-        scores, policy = self._decide(node, q.T * sign[None], grower.context)
+        scores, policy = self._decide(node, q * sign[None], trusted, grower.context)
         value = jnp.where(jnp.isnan(node.mean), jnp.nan, value)
-        return Found(q, value, _best(node, scores), policy.T, node.visits.T.astype(jnp.int32))
+        return Found(q.T, value, _best(node, scores), policy.T, node.visits.T.astype(jnp.int32))
 
 
 def _best(node: Node, scores: Array, among: Any = True) -> Array:
@@ -152,7 +154,7 @@ class FixedDepthMCTS(_TreeSearch):
         bonus = scale[None] * jax.lax.rsqrt(jnp.maximum(node.visits, 1))
         return _best(node, jnp.where(tried, node.q + bonus, backup.WORST))
 
-    def _decide(self, node: Node, q: Array, context: Any) -> tuple[Array, Array]:
+    def _decide(self, node: Node, q: Array, trusted: Array, context: Any) -> tuple[Array, Array]:
         return q, jax.vmap(backup.boltzmann, (1, 1, None), 1)(q, node.prior > 0, self.temperature)
 
 
@@ -174,7 +176,7 @@ class PUCT(_Guided):
         exploration: The weight of the prior.
         noise: The share of Dirichlet noise in the root's prior; None for none.
         concentration: Of that noise.
-        plain: Prove no wins or losses, so that the visits are those of mctx.
+        plain: Prove no wins or losses, and play the most visited action, as mctx does.
     """
 
     exploration: float = 1.25
@@ -210,10 +212,10 @@ class PUCT(_Guided):
         weight = jnp.sqrt(visits) * (self.exploration + jnp.log((visits + 19653) / 19652))
         return _best_quickly(node, value + weight[None] * node.prior / (node.visits + 1))
 
-    def _decide(self, node: Node, q: Array, context: Any) -> tuple[Array, Array]:
+    def _decide(self, node: Node, q: Array, trusted: Array, context: Any) -> tuple[Array, Array]:
         visits = jnp.where(node.prior > 0, node.visits + 1e-9, 0)
-        most = visits == visits.max(0, keepdims=True)
-        return jnp.where(most, q, -backup.WORST), visits / visits.sum(0, keepdims=True)
+        among = visits == visits.max(0, keepdims=True) if self.plain else trusted
+        return jnp.where(among, q, -backup.WORST), visits / visits.sum(0, keepdims=True)
 
 
 class GumbelMCTS(_Guided):
@@ -223,7 +225,7 @@ class GumbelMCTS(_Guided):
         simulations: New nodes for each root.
         considered: How many root actions the halving starts with.
         noise: The scale of the Gumbel noise at the root; 1 samples from the policy.
-        plain: Prove no wins or losses, and let actions starve, so that the visits are mctx's.
+        plain: Prove no wins or losses, let actions starve, and choose the action as mctx does.
     """
 
     considered: int = 16
@@ -269,12 +271,15 @@ class GumbelMCTS(_Guided):
         gap = jnp.where(node.prior > 0, gap, jnp.inf)
         return _best(node, base + self._completed(node), gap == gap.min(0, keepdims=True))
 
-    def _decide(self, node: Node, q: Array, context: Any) -> tuple[Array, Array]:
+    def _decide(self, node: Node, q: Array, trusted: Array, context: Any) -> tuple[Array, Array]:
         visits, completed = jnp.where(node.prior > 0, node.visits, -1), self._completed(node)
         most = visits == visits.max(0, keepdims=True)
         logits = jnp.log(jnp.maximum(node.prior, 1e-30)) + completed
         policy = jax.nn.softmax(jnp.where(node.prior > 0, logits, -backup.WORST), 0)
-        return jnp.where(most, context[0] + completed, -backup.WORST), policy
+        scores = jnp.where(most, context[0] + completed, -backup.WORST)
+        if not self.plain:  # with noise, the action must stay a sample of the policy
+            scores = jnp.where(self.noise > 0, scores, jnp.where(trusted, q, -backup.WORST))
+        return scores, policy
 
 
 def _halving(actions: int, simulations: int) -> np.ndarray:

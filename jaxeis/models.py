@@ -1,6 +1,7 @@
 """Model classes. `init` fits one to data by likelihood, and what it returns is a `Game`."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from . import backup, rules
-from .core import Game, State
-from .data import Transitions
+from .core import Game, State, Wrapper
+from .data import LoggedGame, Transitions
 from .noise import Choice
 from .seeds import Seed, pick
 from .struct import Struct, check_count, check_range, is_concrete
@@ -19,42 +20,19 @@ from .struct import Struct, check_count, check_range, is_concrete
 MAX_STATES = 2048  # a discrete model's probabilities are a dense table
 
 
-class Learned(Game):
+class Learned(Wrapper):
     """A fitted model. It takes all but its dynamics and rewards from the game `source`.
 
     `params` are what the losses train. `known` is None, or the true reward function.
     """
 
-    source: Game
     params: Any
     known: Any
 
-    discount = property(lambda self: self.source.discount)
-    num_actions = property(lambda self: self.source.num_actions)
-    mover_view = property(lambda self: self.source.mover_view)
+    value_bound = math.inf  # learned rewards need not keep to the source's
 
     def _overrides(self, method: str) -> bool:
-        return method == "terminal" or self.source._overrides(method)
-
-    def replace(self, **fields: Any) -> Any:
-        if "discount" in fields:
-            fields["source"] = self.source.replace(discount=fields.pop("discount"))
-        return super().replace(**fields)
-
-    def maximizer(self, state: State) -> Any:
-        return self.source.maximizer(state)
-
-    def legal(self, state: State) -> Any:
-        return self.source.legal(state)
-
-    def features(self, state: State) -> Any:
-        return self.source.features(state)
-
-    def sample_state(self, key: Array) -> State:
-        return self.source.sample_state(key)
-
-    def initial_state(self, key: Array) -> State:
-        return self.source.initial_state(key)
+        return method == "terminal" or super()._overrides(method)
 
     def q(self, seeds: Seed, value: Any, states: State, mesh: Any) -> Array:
         """Q [N, A] at states [N], one step ahead of `value`."""
@@ -169,7 +147,7 @@ class TabularModel(Model):
     """Any transition probabilities over integer states. It starts as the empirical model.
 
     Attributes:
-        states: How many; needed unless the game is a `TabularGame`.
+        states: How many; needed unless the game is a `TabularGame` or a `LoggedGame`.
     """
 
     states: int | None = dataclasses.field(default=None, kw_only=True)
@@ -184,12 +162,13 @@ class TabularModel(Model):
         name = type(self).__name__
         if getattr(spec, "shape", None) != () or spec.dtype.kind not in "iu":
             raise TypeError(f"{name} needs states that are indices; use a Gaussian model.")
-        if size is None or size > MAX_STATES:
-            raise ValueError(f"{name} needs states=, at most {MAX_STATES}; got {size}.")
         if data is not None and is_concrete(data):
             seen = np.concatenate([data.state, data.next_state[~data.ended]])
-            if seen.min() < 0 or seen.max() >= size:
+            size = size or (int(seen.max()) + 1 if isinstance(game, LoggedGame) else None)
+            if size and (seen.min() < 0 or seen.max() >= size):
                 raise ValueError(f"The data holds states outside 0 to {size - 1}.")
+        if size is None or size > MAX_STATES:
+            raise ValueError(f"{name} needs states=, at most {MAX_STATES}; got {size}.")
         return size
 
     def init(self, key: Array, game: Game, data: Transitions, rewards: Any = None) -> DiscreteGame:

@@ -88,7 +88,8 @@ class Choice:
             values = np.full(given, 1 / given)
         if values.ndim != 1 or not (values >= 0).all() or abs(values.sum() - 1) > 1e-5:
             raise ValueError(
-                f"Choice needs a number of outcomes, or probabilities that sum to 1, not {given!r}."
+                f"Choice needs a number of outcomes, or probabilities that sum to 1, not {given!r} "
+                f"(a sum of {values.sum():g})."
             )
         object.__setattr__(self, "probabilities", tuple(values.tolist()))
 

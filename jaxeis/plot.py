@@ -1,12 +1,13 @@
 """Pictures of a solution. They need Matplotlib: the `plot` extra."""
 
+import textwrap
 from typing import Any
 
 import jax
 import numpy as np
 
 from . import batch, rules
-from .core import Game, Solution, overrides
+from .core import Game, Solution, State, overrides
 from .explore import UniformStates, wander
 
 _COLOURS = "#1f6fb2", "#d9730d"
@@ -19,54 +20,86 @@ def _figure(panels: int) -> tuple[Any, Any]:
     return figure, figure.subplots(1, panels, squeeze=False)[0]
 
 
-def _seen(game: Game, count: int = 4096) -> tuple[Any, np.ndarray, np.ndarray]:
-    """Live states to draw, their features and their movers."""
+def _sampled(game: Game, count: int = 4096) -> State:
+    """Live states to draw."""
     key = jax.random.key(0)
     states = UniformStates(count).init(key, game).states
-    if not overrides(game, "sample_state"):
-        uniform: Any = np.zeros(game.num_actions)
-        states = wander(key, game, states, lambda _: uniform, 1.0, np.arange(count) % 64)[0]
-    view = batch.map_states(
-        lambda x: (rules.features(game, x), rules.maximizer(game, x)), states, (count,)
-    )
-    return states, *jax.device_get(view)
+    if overrides(game, "sample_state"):
+        return states
+    uniform: Any = np.zeros(game.num_actions)
+    return wander(key, game, states, lambda _: uniform, 1.0, np.arange(count) % 64)[0]
 
 
-def value_and_policy(solution: Solution, features: Any = None, axes: Any = None) -> Any:
-    """The value and the action at the game's states, over one or two features; a `Figure`.
+def _view(game: Game, states: State) -> Any:
+    """Features [N, D], movers [N] and endings [N]."""
+
+    def one(state: State) -> Any:
+        return [read(game, state) for read in (rules.features, rules.maximizer, rules.terminal)]
+
+    return jax.device_get(batch.map_states(one, states, (batch.size(states),)))
+
+
+def _names(game: Game) -> list[str]:
+    """A label for each feature."""
+    if overrides(game, "features"):
+        return [f"feature {k}" for k in range(rules.num_features(game))]
+    return [
+        f"state{jax.tree_util.keystr(path)}{list(index) or ''}"
+        for path, leaf in jax.tree.leaves_with_path(rules.state_spec(game))
+        for index in np.ndindex(leaf.shape)
+    ]
+
+
+def value_and_policy(
+    solution: Solution, features: Any = None, axes: Any = None, states: State = None
+) -> Any:
+    """The value and the action over one or two features; a `Figure`.
 
     Args:
         features: The index of a feature, or a pair. Default: the two that vary most finely.
         axes: Two Matplotlib axes to draw on.
+        states: [N], to draw at. Default: the game's, with any other coordinates held fixed. A
+            game with its own `features` cannot be sliced so.
     """
-    axes = _figure(2)[1] if axes is None else axes
-    states, x, maximizer = _seen(solution.value.game)
-    if features is None:
-        variety = np.array([len(np.unique(column)) for column in x.T])
-        features = np.sort(np.argsort(-variety, kind="stable")[:2])
+    axes, game, given = _figure(2)[1] if axes is None else axes, solution.value.game, states
+    states = _sampled(game) if given is None else batch.as_states(game, given)[0]
+    x, names = _view(game, states)[0], _names(game)
+    variety = np.array([len(np.unique(column)) for column in x.T])
+    features = np.sort(np.argsort(-variety, kind="stable")[:2]) if features is None else features
     features = np.atleast_1d(features)
     if len(features) not in (1, 2) or not np.isin(features, range(x.shape[1])).all():
         raise ValueError(f"features must be one or two of 0 to {x.shape[1] - 1}, not {features}.")
-    x = x[:, features]
-    for axis, name, y in zip(
+    held = np.setdiff1d(range(x.shape[1]), features)
+    if given is None and len(held) and not overrides(game, "features"):
+        centre = x[abs(x - x.mean(0))[:, held].sum(1).argmin()]
+        states = rules.unflatten(game, np.where(np.isin(range(len(centre)), held), centre, x))
+        where = ", ".join(f"{names[k]} = {centre[k]:.2g}" for k in held)
+        axes[0].figure.suptitle(textwrap.shorten(f"At {where}", 120), size=9, parse_math=False)
+    x, maximizer, ended = _view(game, states)
+    for axis, name, read in zip(
         axes, ("value", "action"), (solution.value, solution.action), strict=True
     ):
-        y = np.asarray(y(states))
-        if len(features) == 2:
-            dots = axis.scatter(*x.T, c=y, s=8, linewidths=0)
-            axis.figure.colorbar(dots, ax=axis, label=name)
-        else:
-            for player, own, colour in zip(
-                ("maximizer", "minimizer"), (maximizer, ~maximizer), _COLOURS, strict=True
-            ):
-                axis.plot(x[own, 0], y[own], ".", markersize=2, color=colour, label=player)
-            if not maximizer.all():
-                axis.legend(markerscale=4)
-        axis.set(
-            xlabel=f"feature {features[0]}",
-            ylabel=name if len(features) == 1 else f"feature {features[1]}",
-        )
+        y, shown = np.asarray(read(states)), ~ended & ~np.isnan(solution.value(states))
+        _draw(axis, x[shown][:, features], y[shown], maximizer[shown], name)
+        axis.set_xlabel(names[features[0]], parse_math=False)
+        axis.set_ylabel(names[features[1]] if len(features) == 2 else name, parse_math=False)
     return axes[0].figure
+
+
+def _draw(axis: Any, x: np.ndarray, y: np.ndarray, maximizer: np.ndarray, name: str) -> None:
+    """y [N] over one or two features, x [N, 1] or [N, 2]."""
+    spots = max(1, len(np.unique(x, axis=0)))
+    if x.shape[1] == 2:
+        dots = axis.scatter(*x.T, c=y, s=np.clip(15_000 / spots, 12, 400), linewidths=0)
+        axis.figure.colorbar(dots, ax=axis, label=name)
+        return
+    players = zip(("maximizer", "minimizer"), (maximizer, ~maximizer), _COLOURS, strict=True)
+    for player, own, colour in players:
+        axis.scatter(
+            x[own], y[own], np.clip(1000 / spots, 2, 30), colour, linewidths=0, label=player
+        )
+    if not maximizer.all():
+        axis.legend(markerscale=2)
 
 
 def error_against_cost(solution: Solution, axis: Any = None) -> Any:
@@ -75,7 +108,7 @@ def error_against_cost(solution: Solution, axis: Any = None) -> Any:
     history = solution.history
     name = next(name for name in ("error", "change", "residual") if name in history)
     y = np.asarray(history[name])
-    costed = "transitions" in history and np.min(history["transitions"]) > 0
+    costed = "transitions" in history and (np.diff(history["transitions"], prepend=0) > 0).all()
     x = np.asarray(history["transitions"]) if costed else np.arange(1, len(y) + 1)
     shown = np.isfinite(y) & (y > 0)
     axis.plot(x[shown], y[shown], "o-", color=_COLOURS[0], markersize=4)

@@ -17,13 +17,14 @@ from .core import INTERRUPTED, OUT_OF_BUDGET, REACHED, Game, Solution
 from .discretize import Discretization, cost, exact_outcomes, place, simulate
 from .functions import Lookahead, Policy
 from .iterate import solve_table
-from .noise import Choice
+from .noise import Choice, Key
 from .progress import progress
 from .region import Region, follow
 from .seeds import nth_key, split
 from .table import MalformedGame
 
 MAX_CONTINUOUS, MAX_ENTRIES, MAX_NODES, MAX_STAGES, PROBES = 4, 6e7, 4e6, 16, 512
+FINEST = "reached the finest grid"
 
 
 class _Schedule(NamedTuple):
@@ -80,7 +81,7 @@ def refine(
     key: Array, game: Game, region: Region, tolerance: float, budget: float, spent: int
 ) -> Solution:
     rows: list[tuple[Any, ...]] = []
-    message, failed = "reached the finest grid; raise the tolerance", False
+    message, failed = FINEST, False
     with progress(None, "stages") as bar:
         try:
             for stage in _stages(key, game, region, tolerance, budget, spent):
@@ -101,8 +102,19 @@ def refine(
     error, value = math.nan if failed else errors[-1], values[-1]
     history = {"error": np.array(errors), "transitions": np.array(costs, float), "value": values}
     policy = Policy(game, Lookahead(value.model, 256))
-    message = REACHED if error <= tolerance else message
+    if error <= tolerance:
+        message = REACHED
+    elif message in (FINEST, OUT_OF_BUDGET):
+        message += f"; {_advice(game, errors)}"
     return Solution(value, policy, error, error <= tolerance, costs[-1], history, message)
+
+
+def _advice(game: Game, errors: tuple[float, ...]) -> str:
+    if len(errors) > 3 and errors[-1] > errors[-3] / 1.5:
+        return "the error is not falling, as where the value jumps, but the policy may be good"
+    if isinstance(game.noise, Key):
+        return "noise declared as Choice, Uniform or Normal converges far faster than a Key"
+    return "raise the budget or the tolerance"
 
 
 def _stages(

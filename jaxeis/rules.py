@@ -65,6 +65,8 @@ def step(game: Game, state: State, action: Array, noise: Any) -> tuple[State, Ar
     if not _fits(after, state):
         swapped = _fits(reward, state) and _fits(after, 0.0) and not _fits(reward, 0.0)
         fix = "swap them, to (next state, reward)" if swapped else "keep the state's form"
+        if _fits(after, jax.tree.map(lambda x: jnp.zeros(x.shape), state)):
+            fix = "cast the result, or make sample_state return floats (0.0, not 0)"
         raise _refuse(game, "step", result, f"the state was {describe(state)}, so {fix}")
     if not _fits(reward, 0.0):
         raise _refuse(game, "step", result, "the reward must be one number")

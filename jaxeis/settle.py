@@ -5,7 +5,7 @@ up once more, from the leaves, along the well-tried actions alone. The result is
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,16 +29,27 @@ from .tree import (
     unpack,
 )
 
+WHOLE = 1 - 1e-5  # the share of outcomes that counts as all of them
 
-def settle(
-    shape: Shape, seeds: Seed, game: Game, guide: Any, states: State, tree: Tree
-) -> tuple[Array, Array]:
-    """The roots' Q [B, A] and values [B]. Untried actions get the value function's estimate."""
+
+class Settled(NamedTuple):
+    """At B nodes: Q [A, B], the value [B], and the actions [A, B] that competed for it.
+
+    An untried action's Q is the value function's estimate of the node.
+    """
+
+    q: Array
+    value: Array
+    trusted: Array
+
+
+def settle(shape: Shape, seeds: Seed, game: Game, guide: Any, states: State, tree: Tree) -> Settled:
+    """The roots' values, from a finished tree."""
     raw, reward, weight = _outcomes(shape, seeds, game, guide, states, tree)
     roots, slots = jnp.arange(raw.shape[1], dtype=jnp.int32), shape.branches.count
     sampled = slots > 1
 
-    def value(index: Any, sums: Array) -> tuple[Array, Array]:
+    def value(index: Any, sums: Array) -> Settled:
         (edges, facts), sums, own = unpack(tree.rows[index]), sums[index].T, raw[index]
         tried = edges[VISITS] > 0
         q = sums[0] / jnp.where(tried, sums[1], 1) if sampled else sums[0]
@@ -47,10 +58,10 @@ def settle(
         best = jnp.where(trusted.any(0), backup.best_value(q, trusted, facts.sign > 0), own)
         trust = _trust(shape, edges, seen, trusted, most, facts.sign * (best - own))
         trust = jnp.where((facts.next == PROVEN) | (index == 0) | (shape.expansions > 1), 1, trust)
-        return jnp.where(tried, q, own[None]), trust * best + (1 - trust) * own
+        return Settled(jnp.where(tried, q, own[None]), trust * best + (1 - trust) * own, trusted)
 
     def pass_up(sums: Array, index: Array) -> tuple[Array, None]:
-        returned = backup.one_step(reward[index], game.discount, value(index, sums)[1])
+        returned = backup.one_step(reward[index], game.discount, value(index, sums).value)
         parts = [weight[index] * returned, weight[index]] if sampled else [returned]
         facts = unpack(tree.rows[index])[1]
         at = sums.at[facts.parent, roots, facts.entry // slots]
@@ -59,8 +70,7 @@ def settle(
 
     sums = jnp.zeros((*raw.shape, game.num_actions, 1 + sampled))
     sums = jax.lax.scan(pass_up, sums, jnp.arange(shape.nodes - 1, 0, -1, dtype=jnp.int32))[0]
-    q, best = value(0, sums)
-    return q.T, best
+    return value(0, sums)
 
 
 def _well_tried(
@@ -70,7 +80,7 @@ def _well_tried(
 
     `seen` [A, B] is the share of each action's outcomes that the tree holds.
     """
-    visits, whole = edges[VISITS], seen > 1 - 1e-5
+    visits, whole = edges[VISITS], seen > WHOLE
     most = jnp.where(proven_losses(game, edges, facts), 0, visits).max(0)
     often = 2 * visits * (1 + whole) >= most[None]
     return (visits > 0) & (often | (whole if sampled else edges[EXIT] < 0)), most
@@ -89,7 +99,7 @@ def _trust(
     trust = jnp.where(gain < 0, tried**6, tried**2)
     if shape.branches.count == 1:
         return trust
-    whole = ((seen > 1 - 1e-5) | ~trusted).all(0)
+    whole = ((seen > WHOLE) | ~trusted).all(0)
     return trust * jnp.where(whole, 1, most / (most + (16 if exact else 8)))
 
 

@@ -52,6 +52,11 @@ class Struct:
         return self
 
 
+def fields_of(struct: Struct) -> dict[str, Any]:
+    """Its traced and static fields. `_cache` is for what stays out of the pytree."""
+    return {name: x for name, x in vars(struct).items() if name not in ("_layout", "_cache")}
+
+
 def _flatten(self: Any) -> tuple[list[Any], Any]:
     return [vars(self)[name] for name in self._layout[0]], self._layout
 
@@ -65,16 +70,21 @@ def _settle_after_init(cls: Any) -> None:
     assign = cls.__init__
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        assign(self, *args, **kwargs)
+        try:
+            assign(self, *args, **kwargs)
+        except dataclasses.FrozenInstanceError as error:
+            raise TypeError(
+                f"{type(self).__name__} is frozen, so it {error}. Annotate its fields in the class "
+                "body, as in `price: float = 3.0`, and derive others with @property."
+            ) from None
         types = {field.name: field.type for field in dataclasses.fields(self)}
         traced, static = [], []
-        for name, given in list(vars(self).items()):
-            if name not in ("_layout", "_cache"):  # `_cache` stays out of the pytree
-                vars(self)[name] = value = _convert(name, given, types.get(name))
-                if _is_traced(value):
-                    traced.append(name)
-                else:
-                    static.append((name, value))
+        for name, given in fields_of(self).items():
+            vars(self)[name] = value = _convert(name, given, types.get(name))
+            if _is_traced(value):
+                traced.append(name)
+            else:
+                static.append((name, value))
         vars(self)["_layout"] = tuple(traced), tuple(static)
         self._validate()
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from . import backup, batch, rules
-from .core import Game, Solution, State, flatten
+from .core import Game, Solution, State, flatten, overrides
 from .data import Transitions, cleaned
 from .eis import EIS
 from .explore import UniformStates, only_live
@@ -18,13 +18,14 @@ from .functions import Policy, Value, as_pytree, greedy_logits, policy_chances
 from .gaussian import NeuralGaussian
 from .loop import add_count, drive, read_count
 from .losses import Loss, itervaml_loss, likelihood_loss, uncorrected_loss, vagram_loss, vaml_loss
-from .models import TabularModel
+from .models import DiscreteGame, TabularModel
 from .neighbors import NearestNeighbors
 from .neural import Neural
 from .refit import at_next_states, refit
 from .regress import Examples, Grid
 from .seeds import Seed, pick, split
 from .struct import Static, Struct, check_count, check_range
+from .support import Supported, coverage, fit_behaviour
 
 __all__ = [
     "IterVAML",
@@ -62,6 +63,7 @@ class VAMLState(NamedTuple):
         data: [batches, N]; one batch if offline.
         explored: The explorer's memory, in a tuple; None if offline.
         spent: Real transitions so far, as two digits of base 2**30.
+        behaviour: The fitted logging policy; None unless actions are kept to the log's.
     """
 
     model: Any
@@ -70,6 +72,7 @@ class VAMLState(NamedTuple):
     explored: Any
     iteration: Array
     spent: Array
+    behaviour: Any
 
 
 class IterVAML(Struct):
@@ -89,6 +92,8 @@ class IterVAML(Struct):
         epsilon: The chance of a random action in those calls.
         memory: Iterations whose transitions are kept.
         holdout: The share of the data that is kept for the history's errors.
+        support: With data, an action that is logged less than this many times as often as a
+            state's commonest one is treated as illegal there. 0 allows every action.
         mesh: Splits the backups over this `jax.sharding.Mesh`.
     """
 
@@ -103,6 +108,7 @@ class IterVAML(Struct):
     epsilon: float = 0.3
     memory: int = 16
     holdout: Any = 0.1
+    support: float = dataclasses.field(default=0.003, kw_only=True)
     mesh: Mesh | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -117,7 +123,7 @@ class IterVAML(Struct):
 
     def _validate(self) -> None:
         check_count(self, "memory")
-        check_range(self, "dyna", "epsilon", high=1)
+        check_range(self, "dyna", "epsilon", "support", high=1)
         check_range(self, "holdout", high=0.5)
         loss, discrete = self.loss, isinstance(self.model, TabularModel)
         regressor = self.planner.regressor if self.planner else self.regressor
@@ -146,13 +152,19 @@ class IterVAML(Struct):
             if wrong:
                 raise ValueError(f"IterVAML: {reason}.")
 
-    def _regressor(self, game: Game) -> Any:
-        if self.regressor is not None:
-            return self.regressor
-        if isinstance(self.model, TabularModel) or hasattr(game, "num_states"):
-            size = (self.model or TabularModel()).size(game)
-            return Grid(size, (-0.5, size - 0.5), interpolate=False)
-        return Neural(steps=100)
+    def _table(self, game: Game, model: Any) -> Grid | None:
+        """A cell for each state, if the states are indices and regressors see them as such."""
+        if overrides(game, "features"):
+            return None
+        known = isinstance(model, DiscreteGame)
+        size = len(model.rewards) if known else getattr(game, "num_states", None)
+        return Grid(size, (-0.5, size - 0.5), interpolate=False) if size else None
+
+    def _regressor(self, game: Game, model: Any) -> Any:
+        return self.regressor or self._table(game, model) or Neural(steps=100)
+
+    def _supported(self, game: Game, behaviour: Any) -> Game:
+        return game if behaviour is None else Supported(game, behaviour, self.support)
 
     def _learned(self, fit: Any) -> Any:
         """The model of the value and the policy."""
@@ -163,15 +175,14 @@ class IterVAML(Struct):
 
     def init(self, key: Array, game: Game, data: Transitions | None = None) -> VAMLState:
         """The state before the first iteration. With `data`, the simulator is never called."""
-        if data is not None:
-            data = cleaned(game, data)
-            if isinstance(self.model, TabularModel):
-                self.model.size(game, data)
-        return self._closed(game)._init(key, game, data)
+        loop, data = self._closed(game), None if data is None else cleaned(game, data)
+        if isinstance(self.model, TabularModel):
+            loop = loop.replace(model=self.model.replace(states=self.model.size(game, data)))
+        return loop._init(key, game, data)
 
     @jax.jit
     def _init(self, key: Array, game: Game, data: Transitions | None) -> VAMLState:
-        keys, explored, batches = split(key, 6), None, 1
+        keys, explored, batches = split(key, 5), None, 1
         if data is None:
             pilot = self.explorer.init(keys[0], game)
             data, explored, calls = self._collect(keys[1], game, pilot.memory, None)
@@ -183,13 +194,19 @@ class IterVAML(Struct):
         data = jax.tree.map(lambda x: jnp.broadcast_to(x, (batches, *x.shape)), data)
         training = self._split(batch.take(data, slice(1)))[0]
         model = self.model and self.model.init(keys[2], game, training, self.rewards)
+        behaviour = None
+        if explored is None and self.policy is None and game.num_actions > 1:
+            behaviour = fit_behaviour(keys[4], game, training, self._table(game, model))
+            model = model and model.replace(source=self._supported(game, behaviour))
         if self.planner:
             fit = self.planner.init(keys[3], model)
         else:
             states = self._split(data)[0].state
             zeros = jnp.zeros((batch.size(states), game.num_actions))
-            fit = self._regressor(game).init(keys[3], game, states, Examples(states, zeros, zeros))
-        state = VAMLState(model, fit, data, explored, jnp.int32(0), add_count((0, 0), calls))
+            like = Examples(states, zeros, zeros)
+            fit = self._regressor(game, model).init(keys[3], game, states, like)
+        spent = add_count((0, 0), calls)
+        state = VAMLState(model, fit, data, explored, jnp.int32(0), spent, behaviour)
         return batch.gather(state, self.mesh)
 
     def _collect(self, key: Array, game: Game, memory: Any, learned: Any) -> tuple[Any, ...]:
@@ -226,7 +243,8 @@ class IterVAML(Struct):
         """One iteration. The diagnostics are root mean squares on held-out data.
 
         `model_error` is that of V(x') - E V(y): Theorem 2's ‖e_k‖, plus the game's own noise.
-        `regression_error` is its ‖ε_k‖, and `change` the move in the value.
+        `regression_error` is its ‖ε_k‖, and `change` the move in the value. With data, `coverage`
+        is the share of the legal actions that the log supports.
         """
         return self._closed(game)._step(key, game, state)
 
@@ -243,7 +261,11 @@ class IterVAML(Struct):
             )
             data = batch.take(data, jnp.arange(self.memory) % (state.iteration + 2))
         training, testing = self._split(data)
-        current, info = Value(model or game, learned), {}
+        regressor, game = self._regressor(game, model), self._supported(game, state.behaviour)
+        current = Value(model or game, learned)
+        info = {}
+        if isinstance(game, Supported):
+            info["coverage"] = coverage(game, batch.take(training.state, slice(4096)))
         value = current.one
         if model is not None:
             if state.explored is not None:
@@ -259,7 +281,7 @@ class IterVAML(Struct):
             info["regression_error"] = planned["fit"]
         else:
             targets = functools.partial(self._targets, keys[4], game, model, current, data.reward)
-            fit = self._regressor(game).fit(keys[5], game, state.fit, targets(training))
+            fit = regressor.fit(keys[5], game, state.fit, targets(training))
             held = targets(testing)
             fitted = batch.map_states(lambda x: fit(game, x)[0], held.states, testing.action.shape)
             info["regression_error"] = _rms(fitted - held.values, held.weights > 0)
@@ -293,6 +315,7 @@ class IterVAML(Struct):
         With a simulator, `estimate_error` gives one.
         """
         learned = self._closed(game)._learned(state.fit)
+        game = self._supported(game, state.behaviour)
         value, policy = Value(game, learned), Policy(game, learned)
         error: Any = jnp.where(jnp.isfinite(value(state.data.state)).all(), jnp.inf, jnp.nan)
         return Solution(value, policy, error, False, read_count(state.spent), {}, "", state.model)

@@ -48,3 +48,8 @@ def test_bellman_residual(key):
     tables, values = oracles.random_tables(1), np.array([1.0, 2, 3, 4, 5, 0])
     residual = jaxeis.bellman_residual(key, Dense(*tables), table(values), np.arange(6))
     np.testing.assert_allclose(residual, oracles.backup(*tables, values)[1] - values, atol=1e-5)
+
+
+def test_an_endless_game_needs_a_search_for_its_gap(key):
+    with pytest.raises(ValueError, match="Pass a search"):
+        jaxeis.exploitability(key, jaxeis.games.CaseStudy(), lambda state: 0)

@@ -93,6 +93,12 @@ def test_wins_and_losses_are_proven(key, search):
     assert (plan.visits.sum(1) == 300).all() and not plan.visits[np.array(boards) != 0].any()
 
 
+@pytest.mark.parametrize("search", [jaxeis.PUCT(60), jaxeis.GumbelMCTS(60)])
+def test_the_action_attains_the_value(key, search):
+    plan = search(key, CaseStudy(), jnp.square, oracles.CASE_STATES[::8])
+    np.testing.assert_allclose(plan.q[np.arange(len(plan.q)), plan.action], plan.value, atol=1e-6)
+
+
 def test_chance_nodes_converge(key):
     states, optimal = oracles.CASE_STATES[::25], oracles.case_study()
     nodes = np.linspace(-1.1, 1.1, 221)

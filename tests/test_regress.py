@@ -114,6 +114,13 @@ def test_neighbours_are_exact(count, dimensions):
     np.testing.assert_array_equal(found, KDTree(points).query(2 * queries, 5)[1])
 
 
+def test_neighbours_among_duplicates_and_at_nan():
+    points = np.random.default_rng(0).integers(4, size=(600, 2)) / 3.0
+    found = jax.jit(lambda p: jax.vmap(lambda x: Index.of(p).nearest(x, 50)[0])(p))(points)
+    np.testing.assert_allclose(found, KDTree(points).query(points, 50)[0] ** 2, atol=1e-6)
+    assert np.isnan(fit(REGRESSORS["neighbors"], POINTS, POINTS[:, 0])[0]([np.nan, 0, 1]))
+
+
 def test_distances_do_not_cancel():
     points = np.array([[10000, 0, 1], [10001, 0, 1], [10002, 0, 1.0]])
     assert fit(jaxeis.NearestNeighbors(1), points, np.arange(3.0))[0]([10001.9, 0, 1]) == 2

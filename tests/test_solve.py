@@ -39,6 +39,30 @@ def test_the_budget_holds(key, capsys):
         jax.jit(solve)(key, games.CaseStudy())
 
 
+def test_the_message_points_at_undeclared_noise(key):
+    class Keyed(games.CaseStudy):
+        noise = jaxeis.Key()
+
+        def step(self, state, action, noise):
+            return super().step(state, action, jax.random.normal(noise))
+
+    assert "Choice, Uniform or Normal" in solve(key, Keyed(), budget=5e5).message
+
+
+def test_an_unknown_state_has_no_action(key):
+    class Shelf(jaxeis.Game):
+        discount: float = 0.5
+        num_actions = 2
+        noise = None
+        step = lambda self, s, a, _: (s + a, s)  # noqa: E731
+        legal = lambda self, s: s + jnp.arange(2) <= 3  # noqa: E731
+        sample_state = lambda self, key: 0  # noqa: E731
+
+    solution = solve(key, Shelf())
+    assert solution.action([-1, 0, 3, 9]).tolist() == [-1, 1, 0, -1]
+    assert np.isnan(solution.policy([-1, 9])).all()
+
+
 def test_discretize(key):
     finite = jaxeis.discretize(key, games.CaseStudy(), cells=200, width=256)
     values = jaxeis.value_iteration(finite.game).value(np.arange(finite.game.num_states))

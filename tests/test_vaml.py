@@ -174,6 +174,42 @@ def test_endings_are_learned_and_time_limits_are_not_endings(key, ending):
     assert solution.value(0.5) == pytest.approx(1 / (1 - 0.9 * (1 - ending)), rel=0.06)
 
 
+@pytest.mark.parametrize(
+    "loop",
+    [
+        IterVAML(TabularModel()),
+        pytest.param(IterVAML(None, jaxeis.Grid()), marks=pytest.mark.slow),
+        pytest.param(IterVAML(jaxeis.LinearGaussian(steps=2)), marks=pytest.mark.slow),
+    ],
+)
+def test_actions_that_the_log_lacks_are_never_chosen(key, loop, tmp_path):
+    """Action 0 is logged in state 0 alone, at a cost of 3; action 1 in state 1, at 1; 2 never."""
+    action = np.arange(4000) % 2
+    states = action.astype(float) if not isinstance(loop.model, TabularModel) else action
+    data = Transitions(states, action, 2 * action - 3, 1 - states)
+    game = jaxeis.LoggedGame(states, 3, 0.5)
+    jaxeis.save(tmp_path / "saved", loop.run(key, game, 15, data))
+    solution = jaxeis.load(tmp_path / "saved", game)
+    assert solution.action([0, 1]).tolist() == [0, 1]
+    np.testing.assert_allclose(solution.value([0, 1]), [-14 / 3, -10 / 3], atol=0.05)
+    assert solution.history["coverage"][-1] == pytest.approx(1 / 3)
+    if loop.model:
+        assert jaxeis.SparseSampling(2, 4)(key, solution.model, None, [0, 1]).action.tolist() == [
+            0,
+            1,
+        ]
+    assert loop.replace(support=0).run(key, game, 1, data).history["coverage"] == 1
+
+
+def test_a_gaussian_model_learns_clipped_noise(key):
+    states = np.random.default_rng(0).uniform(-1, 1, 4000)
+    after = np.clip(0.5 * states + np.random.default_rng(1).normal(size=4000), -1, 1)
+    data, game = Transitions(states, [0] * 4000, states, after), jaxeis.LoggedGame(states, 1, 1.0)
+    model = IterVAML(jaxeis.LinearGaussian()).init(key, game, data).model
+    on_edge = jaxeis.SparseSampling(1, 1000)(key, model, lambda x: abs(x) > 0.999, 0.0).value
+    assert on_edge == pytest.approx(0.3173, abs=0.03)  # P(|N(0, 1)| > 1)
+
+
 def test_refusals(key):
     for settings, words in [
         ({"regressor": jaxeis.NearestNeighbors()}, "no gradient"),

@@ -106,7 +106,7 @@ def exponents(quick: bool) -> None:
                 EIS(search, Grid(cells, (0, 1), False), explorer), game, 3 + cells.bit_length()
             )
             paper.append((error(Value(game, model)), spent))
-        history = jaxeis.solve(KEY, game, 1e-6, budget=2e6 if quick else 5e7).history
+        history = jaxeis.solve(KEY, game, 1e-6, budget=2e6 if quick else 6e8).history
         ours = list(zip(map(error, history["value"]), history["transitions"], strict=True))[-3:]
         slopes = [-np.polyfit(*np.log(np.array(rows, float)).T, 1)[0] for rows in (paper, ours)]
         report(

@@ -47,27 +47,33 @@ class Network(nnx.Module):
         return output[0], output[1:]
 
 
+_NETWORK = jaxeis.Neural(Network()).network
+
+
 def _for(seconds, step, state):
-    """Train until the deadline, compilation included."""
+    """Train until the deadline, compilation included. The learning rate fades in the last half."""
     deadline, iteration = time.monotonic() + seconds, 0
-    while time.monotonic() < deadline:
-        state = jax.block_until_ready(step(jax.random.key(iteration), state))
+    while (left := deadline - time.monotonic()) > 0:
+        fade = min(1.0, 2 * left / seconds)
+        state = jax.block_until_ready(step(jax.random.key(iteration), state, fade))
         iteration += 1
     return state
 
 
+def _connect_four_loop(fade=1.0):
+    regressor = jaxeis.Neural(_NETWORK, steps=32, batch_size=256, learning_rate=2e-3 * fade)
+    explorer = jaxeis.BoltzmannPlay(2048, stride=2, temperature=1.5)
+    return jaxeis.EIS(jaxeis.GumbelMCTS(24), regressor, explorer, replay=32)
+
+
 def _eis(seconds):
     game = jaxeis.from_pgx(pgx.make("connect_four"))
-    regressor = jaxeis.Neural(Network(), steps=32, batch_size=256, learning_rate=1.5e-3)
-    eis = jaxeis.EIS(
-        jaxeis.GumbelMCTS(16),
-        regressor,
-        jaxeis.BoltzmannPlay(2048, stride=3, temperature=2),
-        replay=16,
-    )
-    return jax.device_get(
-        _for(seconds, lambda key, state: eis.step(key, game, state)[0], eis.init(KEY, game)).model
-    )
+
+    def step(key, state, fade):
+        return _connect_four_loop(fade).step(key, game, state)[0]
+
+    state = _for(seconds, step, _connect_four_loop().init(KEY, game))
+    return jax.device_get(jax.tree.leaves(state.model))
 
 
 def _alphazero(seconds, games=256, moves=64, simulations=32):
@@ -101,7 +107,7 @@ def _alphazero(seconds, games=256, moves=64, simulations=32):
         return (known * (value - target) ** 2 + optax.softmax_cross_entropy(logits, policy)).mean()
 
     @jax.jit
-    def step(key, state):
+    def step(key, state, fade):
         params, memory, states = state
         states, (x, policy, *ends) = jax.lax.scan(
             lambda s, k: play(params, s, k), states, jax.random.split(key, moves)
@@ -115,6 +121,7 @@ def _alphazero(seconds, games=256, moves=64, simulations=32):
             updates, memory = optimizer.update(
                 jax.grad(loss)(carry[0], *(a[rows] for a in data)), carry[1]
             )
+            updates = jax.tree.map(lambda x: fade * x, updates)
             return (optax.apply_updates(carry[0], updates), memory), None
 
         rows = jax.random.randint(key, (4 * games * moves // 256, 256), 0, games * moves)
@@ -124,16 +131,12 @@ def _alphazero(seconds, games=256, moves=64, simulations=32):
     return jax.device_get(jax.tree.leaves(_for(seconds, step, start)[0]))
 
 
-def _ours_as_leaves(seconds):
-    return jax.tree.leaves(_eis(seconds))
-
-
 def connect_four(quick: bool) -> None:
     """Both train at once, each on half of the cores. Both then play with the same search."""
     seconds, cores, futures = 1 if quick else 600, sorted(os.sched_getaffinity(0)), []
     with fresh_processes() as first, fresh_processes() as second:
         for pool, train, own in (
-            (first, _ours_as_leaves, cores[::2]),
+            (first, _eis, cores[::2]),
             (second, _alphazero, cores[1::2] or cores),
         ):
             os.sched_setaffinity(0, own)  # the child inherits it
@@ -141,15 +144,15 @@ def connect_four(quick: bool) -> None:
         os.sched_setaffinity(0, cores)
         mine, theirs = (future.result() for future in futures)
     board, (graph, like) = Board("connect_four"), nnx.split(Network())
-    eis = jaxeis.EIS(regressor=jaxeis.Neural(Network()), explorer=jaxeis.BoltzmannPlay(8))
-    model = jax.tree.structure(jax.eval_shape(eis.init, KEY, board.game).model).unflatten(mine)
+    blank = jax.eval_shape(_connect_four_loop().init, KEY, board.game).model
+    model = jax.tree.structure(blank).unflatten(mine)
     rival = nnx.merge(graph, jax.tree.structure(like).unflatten(theirs))
 
     def ours(x):
         value, logits = model.raw(board.game, False, model.standardise(x))
         return (model.mean + model.scale * value)[0], logits
 
-    search, starts = jaxeis.GumbelMCTS(32, plain=True), board.positions(16 if quick else 256, 4)
+    search, starts = jaxeis.GumbelMCTS(32, plain=True), board.positions(16 if quick else 1024, 4)
     players = [jaxeis.Planner(search, guide(network)) for network in (ours, rival)]
     results = np.concatenate(
         [

@@ -199,7 +199,7 @@ def footprint(function: Callable[[Any], Any], argument: Any) -> int:
 def lanes(elements: int) -> int:
     """How many items of this footprint to process at once: a cache's worth, or a GPU's."""
     if on_cpu():
-        return max(2**17 // elements, min(4096, 2**22 // elements), 1)
+        return max(2**18 // elements, min(4096, 2**22 // elements), 1)
     return max(2**26 // elements, 1)
 
 

@@ -46,9 +46,9 @@ def solve_table(
 
 def _each(function: Any, *arguments: Any) -> list[Any]:
     """`map`, on threads: NumPy and SciPy release the interpreter's lock."""
-    if len(arguments[0]) == 1:
-        return list(map(function, *arguments))
-    return list(_threads(os.getpid()).map(function, *arguments))
+    first, *rest = zip(*arguments, strict=True)
+    futures = [_threads(os.getpid()).submit(function, *each) for each in rest]
+    return [function(*first), *(future.result() for future in futures)]
 
 
 @functools.cache

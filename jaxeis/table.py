@@ -80,7 +80,7 @@ class Table:
     def blocks(self) -> list["Table"]:
         """Runs of states, each with transitions [A * n, S], that fit a cache and suit a thread."""
         actions, states = self.legal.shape
-        count = -(-actions * states // 2**17)
+        count = -(-actions * states // 2**18)
         if count == 1:
             return [self]
         rows = np.arange(actions * states).reshape(actions, states)

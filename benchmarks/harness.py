@@ -4,6 +4,7 @@ import concurrent.futures
 import importlib.util
 import multiprocessing
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ def race(*runs: Callable[[], Any], repeats: int = 5, rest: float = 0) -> list[Ti
 
 
 def report(measure: str, figure: str, target: str = "", met: Any = None) -> None:
+    target = "" if "--quick" in sys.argv else target  # targets are for the full sizes
     verdict = "" if met is None else " met" if met else " MISSED"
     print(f"{measure}: {figure}" + (f"  [target {target}{verdict}]" if target else ""), flush=True)
 

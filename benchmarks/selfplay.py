@@ -51,7 +51,7 @@ _NETWORK = jaxeis.Neural(Network()).network
 
 
 def _for(seconds, step, state):
-    """Train until the deadline, compilation included. The learning rate fades in the last half."""
+    """Train until the deadline, compilation included. `step` may fade its learning rate."""
     deadline, iteration = time.monotonic() + seconds, 0
     while (left := deadline - time.monotonic()) > 0:
         fade = min(1.0, 2 * left / seconds)
@@ -107,7 +107,7 @@ def _alphazero(seconds, games=256, moves=64, simulations=32):
         return (known * (value - target) ** 2 + optax.softmax_cross_entropy(logits, policy)).mean()
 
     @jax.jit
-    def step(key, state, fade):
+    def step(key, state, _fade):
         params, memory, states = state
         states, (x, policy, *ends) = jax.lax.scan(
             lambda s, k: play(params, s, k), states, jax.random.split(key, moves)
@@ -121,7 +121,6 @@ def _alphazero(seconds, games=256, moves=64, simulations=32):
             updates, memory = optimizer.update(
                 jax.grad(loss)(carry[0], *(a[rows] for a in data)), carry[1]
             )
-            updates = jax.tree.map(lambda x: fade * x, updates)
             return (optax.apply_updates(carry[0], updates), memory), None
 
         rows = jax.random.randint(key, (4 * games * moves // 256, 256), 0, games * moves)

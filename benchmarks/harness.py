@@ -40,7 +40,7 @@ def once(run: Callable[[], Any]) -> tuple[float, Any]:
 def race(*runs: Callable[[], Any], repeats: int = 5, rest: float = 0) -> list[Timing]:
     """First calls, then medians of warm calls taken in turn, so that drift hits all alike.
 
-    `rest` seconds between calls let the last one's threads stop spinning.
+    `rest` seconds between calls let the last one's threads stop spinning and free its memory.
     """
     firsts = [once(run) for run in runs]
 

@@ -77,7 +77,7 @@ def inputs(quick: bool) -> None:
             _nested(game, value, depth, 16),
         )
         ours, theirs = race(
-            lambda f=jitted, s=states: f(s), lambda f=peer, s=states: f(s), repeats=3
+            lambda f=jitted, s=states: f(s), lambda f=peer, s=states: f(s), repeats=3, rest=0.2
         )
         rate = search.cost(game, len(states["time"])).transitions / ours.warm / 1e6
         report(

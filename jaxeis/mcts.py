@@ -84,8 +84,8 @@ def _best_quickly(node: Node, scores: Array) -> Array:
     round the same way each time: no products that it could fuse into sums."""
     count, allowed = len(scores), node.prior > 0
     top = ~(scores < jnp.where(allowed, scores, -jnp.inf).max(0, keepdims=True))
-    order = jnp.arange(count, dtype=jnp.int32)[:, None]
-    return jnp.minimum(jnp.where(allowed & top, order, count).min(0), count - 1)
+    order = jnp.arange(count, dtype=jnp.int32)[:, None] + jnp.where(top, 0, count)
+    return jnp.where(allowed, order, 2 * count).min(0) % count
 
 
 def _randomness(game: Game) -> tuple[bool, bool]:

@@ -139,6 +139,9 @@ class Distracted(jaxeis.core.Wrapper):
 
     mixing: jax.Array
 
+    def _overrides(self, method):
+        return self.source._overrides(method)  # the methods below only unwrap the state
+
     def step(self, state, action, noise):
         after, reward = self.source.step(state[0], action, noise)
         return (after, jnp.sin(self.mixing @ state[1])), reward

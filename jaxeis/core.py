@@ -119,7 +119,8 @@ class Wrapper(Game):
         return noise
 
     def _overrides(self, method: str) -> bool:
-        return self.source._overrides(method)
+        own = getattr(type(self), method) is not getattr(Wrapper, method)
+        return own or self.source._overrides(method)
 
     def replace(self, **fields: Any) -> Any:
         if "discount" in fields:

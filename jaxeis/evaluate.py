@@ -137,9 +137,6 @@ class _Against(Wrapper):
 
     noise = Key()
 
-    def _overrides(self, method: str) -> bool:
-        return method == "legal" or super()._overrides(method)
-
     def step(self, state: State, action: Array, noise: Array) -> tuple[State, Array]:
         seed = Seed.of(noise)
         forced = pick(policy_chances(self.source, self.policy, state), seed.uniform())

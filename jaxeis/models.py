@@ -31,9 +31,6 @@ class Learned(Wrapper):
 
     value_bound = math.inf  # learned rewards need not keep to the source's
 
-    def _overrides(self, method: str) -> bool:
-        return method == "terminal" or super()._overrides(method)
-
     def q(self, seeds: Seed, value: Any, states: State, mesh: Any) -> Array:
         """Q [N, A] at states [N], one step ahead of `value`."""
         raise NotImplementedError

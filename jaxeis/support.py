@@ -27,9 +27,6 @@ class Supported(Wrapper):
     behaviour: Any
     least: float
 
-    def _overrides(self, method: str) -> bool:
-        return method == "legal" or super()._overrides(method)
-
     def legal(self, state: State) -> Array:
         legal = rules.legal(self.source, state)
         logits = jnp.where(legal, self.behaviour(self.source, state)[1], -jnp.inf)

@@ -18,7 +18,7 @@ from . import oracles, worker
 from .test_regress import POINTS, Plane, fit, own_network
 from .test_solve import Wide
 
-FIXTURE = Path(__file__).parent / "format-1"
+FIXTURE = Path(__file__).parent / "format-1" / "first"
 
 
 def test_format_1_opens():
@@ -121,7 +121,7 @@ def test_itervaml_and_solve_resume(key, tmp_path):
 
 def start(folder, *arguments):
     command = [sys.executable, "-m", "tests.worker", str(folder), *map(str, arguments)]
-    return subprocess.Popen(command, cwd=FIXTURE.parents[1], stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, cwd=FIXTURE.parents[2], stdout=subprocess.PIPE, text=True)
 
 
 def kill_during_writes(processes, folder, delay):

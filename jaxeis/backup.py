@@ -49,7 +49,7 @@ class Branches(NamedTuple):
         """Simulate one branch."""
         noise, weight = None if game.noise is None else draw, 1 / self.count
         if isinstance(game.noise, Choice):
-            weights = game.noise.weights(game, state, action)
+            weights = rules.chances(game, state, action)
             valid = (weights >= 0).all() & (abs(weights.sum() - 1) < 1e-4)
             if self.exact:
                 weight = weights[draw]
@@ -150,12 +150,24 @@ def boltzmann(scores: Array, legal: Array, temperature: Any) -> Array:
 def action_values(game: Game, value: Any, state: State, seed: Seed, width: int) -> Array:
     """Q [A] at one state, one step ahead of `value`. The actions share their draws."""
     branches = Branches.of(game, width)
+    draws = jax.vmap(lambda index: branches.draw(game, seed, index))(
+        jnp.arange(branches.count, dtype=jnp.int32)
+    )
+    return weighted_returns(game, value, state, branches, draws)[0]
 
-    def branch(action: Array, index: Array) -> Array:
-        draw = branches.draw(game, seed, index)
+
+def weighted_returns(
+    game: Game, value: Any, state: State, branches: Any, draws: Any
+) -> tuple[Array, Array]:
+    """For each action [A], the weighted sum of the returns of these draws, and of their weights."""
+
+    def branch(action: Array, draw: Any) -> tuple[Array, Array]:
         after = branches.follow(game, state, safe_action(game, state, action), draw)
         worth = value(live_state(game, state, after))
-        return after.weight * one_step(after.reward, game.discount, worth, after.ended)
+        return after.weight * one_step(
+            after.reward, game.discount, worth, after.ended
+        ), after.weight
 
-    actions, indices = (jnp.arange(n, dtype=jnp.int32) for n in (game.num_actions, branches.count))
-    return jax.vmap(jax.vmap(branch, (None, 0)), (0, None))(actions, indices).sum(1)
+    actions = jnp.arange(game.num_actions, dtype=jnp.int32)
+    returns, weights = jax.vmap(jax.vmap(branch, (None, 0)), (0, None))(actions, draws)
+    return returns.sum(1), weights.sum(1)

@@ -209,7 +209,7 @@ def fold(operation: Any, x: Any) -> Any:
     On a CPU a short axis is unrolled: XLA would hand it to a library that is ten times slower.
     """
     if on_cpu() and len(x) <= 16:
-        return functools.reduce(operation, jnp.unstack(x))
+        return functools.reduce(operation, x.__array_namespace__().unstack(x))
     return operation.reduce(x)
 
 

@@ -1,6 +1,6 @@
 """Find the usual mistakes in a game before they become wrong answers."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,13 @@ from jax import Array
 
 from . import backup, batch, rules
 from .core import Game, State
+from .freeze import freeze
 from .noise import Choice
+from .quadrature import exact_outcomes
 from .seeds import Seed, as_key, pick
 
 STATES, MOVES = 256, 8
-CALLS = 2 * STATES * MOVES  # of the simulator, in `check_game` or `traits`
+CALLS = 2 * STATES * MOVES  # of the simulator, in `check_play` or `is_random`
 
 
 def check_game(game: Game, key: Array | None = None) -> None:
@@ -22,23 +24,33 @@ def check_game(game: Game, key: Array | None = None) -> None:
     It checks shapes and dtypes, that `step` is pure, that rewards, features and probabilities
     are sound, and that live states have a legal action. `solve` calls it for you.
     """
-    name, spec = type(game).__name__, rules.state_spec(game)
-    game._validate()
-    _check_traces(game, spec)
-    key = jax.random.key(0) if key is None else as_key(key)
+    check_traces(game)
+    key, game = jax.random.key(0) if key is None else as_key(key), freeze(game)
+    check_play(game, key, dead_ends=may_be_finite(key, game))
+
+
+def check_play(game: Game, key: Array, dead_ends: bool) -> None:
+    """With `dead_ends`, a state may lack a legal action: the exact solver steers clear of it."""
+    name = type(game).__name__
     jax.eval_shape(lambda: rules.sample(key, game, 1, initial=True))
     seen, again = (_episodes(key, game, 0) for _ in range(2))
     if not np.array_equal(seen["reward"], again["reward"], equal_nan=True):
         raise _impure(game)
+    stuck = ~seen["legal"].any(1)
     sums = seen["chances"].sum(1)
     improper = (seen["chances"] < 0).any(1) | ~(abs(sums - 1) < 1e-4)
     for faulty, method, shown, fix in (
-        (~seen["legal"].any(1), "legal", "legal", "allow an action, or make the state terminal"),
+        (
+            stuck & (not dead_ends or stuck[:STATES].all()),
+            "legal",
+            "legal",
+            "allow an action, or make the state terminal",
+        ),
         (~np.isfinite(seen["features"]).all(1), "features", "features", "keep states finite"),
         (improper, "noise", "chances", "Choice needs probabilities that sum to 1, not {:g}"),
         (~np.isfinite(seen["reward"]), "step", "reward", "keep rewards finite, or use legal"),
     ):
-        for row in np.flatnonzero(faulty & seen["live"])[:1]:
+        for row in np.flatnonzero(faulty & seen["live"] & (~stuck | (method == "legal")))[:1]:
             action = f", action {seen['action'][row]}" if method in ("step", "noise") else ""
             raise ValueError(
                 f"{name}.{method} gave {seen[shown][row]} in state "
@@ -53,8 +65,10 @@ def _impure(game: Game) -> ValueError:
     )
 
 
-def _check_traces(game: Game, spec: State) -> None:
+def check_traces(game: Game) -> None:
     """Randomness from NumPy or Python is frozen by tracing, so two traces differ."""
+    spec = rules.state_spec(freeze(game))
+    game._validate()
 
     def trace() -> Any:
         def one(state: State, action: Array, word: Array) -> Any:
@@ -81,17 +95,11 @@ def _check_traces(game: Game, spec: State) -> None:
         raise _impure(game)
 
 
-class Traits(NamedTuple):
-    random: bool  # whether the noise changed anything; it may be declared but idle
-    continuous: int  # how many features are not always integers
-
-
-def traits(key: Array, game: Game) -> Traits:
-    """What a few short episodes show of a sound game."""
+def is_random(key: Array, game: Game) -> bool:
+    """Whether the noise changes anything in a few short episodes; it may be declared but idle."""
     runs = (_episodes(key, game, stream) for stream in range(2))
     seen, other = (batch.take(run, run["live"]) for run in runs)
-    same = jax.tree.all(jax.tree.map(np.array_equal, seen, other))
-    return Traits(game.noise is not None and not same, (seen["features"] % 1 != 0).any(0).sum())
+    return game.noise is not None and not jax.tree.all(jax.tree.map(np.array_equal, seen, other))
 
 
 def _episodes(key: Array, game: Game, stream: int) -> dict[str, Any]:
@@ -100,7 +108,7 @@ def _episodes(key: Array, game: Game, stream: int) -> dict[str, Any]:
     for move in np.arange(MOVES, dtype=np.int32):
         after, ended, seen = jax.device_get(_move(key, game, states, move, np.int32(stream)))
         rows.append(seen | {"state": states, "live": (live := live & ~ended)})
-        states = after
+        states, live = after, live & seen["legal"].any(1)
     return batch.concatenate(rows)
 
 
@@ -111,10 +119,19 @@ def _move(key: Array, game: Game, states: State, move: Array, stream: Array) -> 
         action = pick(legal.astype(float), seed.uniform(2))
         after = backup.simulate(game, state, action, seed.fork(stream))
         choice = isinstance(game.noise, Choice)
-        chances = game.noise.weights(game, state, action) if choice else jnp.ones(1)
+        chances = rules.chances(game, state, action) if choice else jnp.ones(1)
         rules.maximizer(game, state)
         seen = {"legal": legal, "action": action, "chances": chances, "reward": after.reward}
         seen["features"] = rules.features(game, state)
         return after.state, rules.terminal(game, state), seen
 
     return jax.vmap(one)(states, Seed.of(key).child(move * STATES + jnp.arange(STATES)))
+
+
+def may_be_finite(key: Array, game: Game) -> bool:
+    """Few outcomes, and states that are integers or that repeat."""
+    if not exact_outcomes(game):
+        return False
+    leaves = jax.tree.leaves(batch.sample_on_host(key, game, 4096))
+    floats = [x.reshape(4096, -1) for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
+    return not floats or len(np.unique(np.concatenate(floats, 1), axis=0)) < 3000

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from .storage import CheckpointError, hashed, is_array, is_plain, load, on_host, save
+from .programs import on_host
+from .storage import VERSION, CheckpointError, hashed, is_array, is_plain, load, save, within
 from .struct import Struct, fields_of
 
 
@@ -18,6 +18,10 @@ def _identify(value: Any) -> Any:
     """A JSON description of a run's key, settings and game."""
     if isinstance(value, Struct):
         fields = fields_of(value)
+        # A setting that is newer than format 1 counts only where it is used, so old runs resume.
+        for field in dataclasses.fields(value):
+            if "since" in field.metadata and fields[field.name] == field.default:
+                del fields[field.name]
         return [type(value).__qualname__, {name: _identify(x) for name, x in fields.items()}]
     if is_array(value):
         return hashed(value.shape, [on_host(jnp.asarray(value)).tobytes()])
@@ -51,28 +55,47 @@ class Checkpoint:
         if not isinstance(self.every, int) or self.every < 1:
             raise ValueError(f"Checkpoint.every must be a positive int, not {self.every!r}.")
 
-    def _saves(self) -> list[Path]:
-        return sorted(Path(self.folder).glob("iteration-" + "[0-9]" * 9))
+    def of(self, identity: Any, *parts: Any) -> "Saves":
+        """The saves of the run with this key, game and settings. `parts` are as for `load`."""
+        games = [x for x in within(identity) if "_code" in getattr(x, "__dict__", ())]
+        code = [jax.__version__, VERSION, games[0]._code.portable if games else ""]
+        return Saves(Path(self.folder), hashed(_identify(identity)), code, parts)
 
-    def resume(self, identity: Any, like: Any) -> tuple[Any, dict[str, Any]] | None:
-        """The newest state and its history, or None if there is none."""
-        if not self._saves():
+
+@dataclasses.dataclass(frozen=True)
+class Saves:
+    """One run's saves. `code` is the versions of JAX and jaxeis, and a digest of the game's code."""
+
+    folder: Path
+    run: str
+    code: list[str]
+    parts: tuple[Any, ...]
+
+    def _paths(self) -> list[Path]:
+        return sorted(self.folder.glob("iteration-" + "[0-9]" * 9))
+
+    def refusal(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self._paths()[-1]} is from a run with another key, game or settings; use a new folder."
+        )
+
+    def read(self) -> dict[str, Any] | None:
+        """What was written last, or None."""
+        if not self._paths():
             return None
-        newest = self._saves()[-1]
-        saved = load(newest)
-        leaves, structure = jax.tree.flatten(like)
-        same = isinstance(saved, dict) and saved.get("run") == hashed(_identify(identity))
-        if not same or list(map(np.shape, leaves)) != list(map(np.shape, saved["leaves"])):
-            raise CheckpointError(
-                f"{newest} is from a run with another key, game or settings; use a new folder."
-            )
-        return jax.tree.unflatten(structure, saved["leaves"]), saved["history"]
+        saved = load(self._paths()[-1], *self.parts)
+        if not isinstance(saved, dict) or saved.get("run") != self.run:
+            raise self.refusal()
+        # Other versions trace the same code to other operations.
+        *versions, digest = saved.get("code", self.code)
+        if versions == self.code[:2] and digest != self.code[2]:
+            raise self.refusal()
+        return saved
 
-    def write(self, iteration: int, identity: Any, state: Any, history: dict[str, Any]) -> None:
-        path = Path(self.folder) / f"iteration-{iteration:09d}"
+    def write(self, iteration: int, content: dict[str, Any]) -> None:
+        path = self.folder / f"iteration-{iteration:09d}"
         if jax.process_index() or path.exists():
             return
-        run = hashed(_identify(identity))
-        save(path, {"run": run, "leaves": jax.tree.leaves(state), "history": history})
-        for old in [*self._saves()[:-2], *Path(self.folder).glob(".iteration-*.draft")]:
+        save(path, content | {"run": self.run, "code": self.code})
+        for old in [*self._paths()[:-2], *self.folder.glob(".iteration-*.draft")]:
             shutil.rmtree(old)

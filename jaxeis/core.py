@@ -65,7 +65,16 @@ class Game(Struct):
             )
 
     def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Game, method)
+        return method in vars(self) or getattr(type(self), method) is not getattr(Game, method)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """A method as it was traced, if the game is frozen; see `freeze`."""
+        code = vars(self).get("_code")
+        if code and method in code.methods and code.precision == jnp.result_type(float):
+            return code.methods[method](self, *arguments)
+        if method == "chances":
+            return self.noise.weights(self, *arguments)
+        return getattr(self, method)(*arguments)
 
     def step(self, state: State, action: Array, noise: Any) -> tuple[State, Any]:
         """The next state and the maximizer's reward."""
@@ -115,7 +124,7 @@ class Wrapper(Game):
     def noise(self) -> Any:
         noise = self.source.noise
         if isinstance(noise, Choice):  # its function may take the game, which must be the source
-            return Choice(lambda state, action: noise.weights(self.source, state, action))
+            return Choice(lambda state, action: self.source._call("chances", state, action))
         return noise
 
     def _overrides(self, method: str) -> bool:
@@ -128,25 +137,25 @@ class Wrapper(Game):
         return super().replace(**fields)
 
     def step(self, state: State, action: Array, noise: Any) -> tuple[State, Any]:
-        return self.source.step(state, action, noise)
+        return self.source._call("step", state, action, noise)
 
     def sample_state(self, key: Array) -> State:
-        return self.source.sample_state(key)
+        return self.source._call("sample_state", key)
 
     def initial_state(self, key: Array) -> State:
-        return self.source.initial_state(key)
+        return self.source._call("initial_state", key)
 
     def maximizer(self, state: State) -> Any:
-        return self.source.maximizer(state)
+        return self.source._call("maximizer", state)
 
     def legal(self, state: State) -> Any:
-        return self.source.legal(state)
+        return self.source._call("legal", state)
 
     def terminal(self, state: State) -> Any:
-        return self.source.terminal(state)
+        return self.source._call("terminal", state)
 
     def features(self, state: State) -> Any:
-        return self.source.features(state)
+        return self.source._call("features", state)
 
 
 def flatten(state: State) -> Array:

@@ -1,7 +1,7 @@
 """Turn a low-dimensional continuous game into a finite one.
 
-The finite game's states are the nodes of a lattice. Each is simulated with stratified draws, and
-a successor is shared among the nodes around it by its interpolation weights. So one backup of the
+The finite game's states are the nodes of a grid. Each is simulated with weighted draws, and a
+successor is shared among the nodes around it by its interpolation weights. So one backup of the
 finite game is one EIS iteration, with a depth-1 search at the nodes and an interpolating grid.
 """
 
@@ -16,20 +16,25 @@ from jax import Array
 from scipy import sparse
 
 from . import batch, rules
-from .backup import Branches, best_value, one_step, safe_action
-from .batch import BLOCK
-from .core import Game, State, overrides
+from .audit import FULL, Effort, likely_box, with_margin
+from .backup import WORST, safe_action
+from .core import Game, State
+from .freeze import freeze
 from .functions import Value
 from .iterate import solve_table
-from .lattice import Lattice, Surface, view
-from .region import Region, survey
-from .seeds import Seed, split
-from .table import Table
+from .lattice import Knots, Surface, view
+from .measure import RUN, run_length
+from .place import Placement, place
+from .quadrature import Quadrature, exact_outcomes
+from .region import lattice, survey
+from .reveal import may_hide, with_hidden, without_idle
+from .seeds import Seed
+from .table import MalformedGame, Table
 from .tabular import TabularGame
 
-DRAWS = 8  # draws are made in runs of this many, so that any width compiles once
-MAX_EXACT = 64  # `Choice` noise with more outcomes is sampled
+MAX_KNOTS = 2**14  # on one axis
 OVERHANG = 0.5  # cells: the true ends of a region lie a little past the states seen in it
+CALLS_AT_ONCE, BLOCKS_AT_ONCE = 2**14, 32  # simulated together; and merged, to bound the memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +43,22 @@ class Discretization:
 
     Attributes:
         original: The continuous game.
-        states: The original's state [S] that each finite state stands for. One more finite
-            state, the last, is the ending.
+        noise: [A, S], about how far the draws may have put each action's value off.
         transitions: Simulator calls spent.
     """
 
     original: Game
-    lattice: Lattice
-    states: State
-    alias: np.ndarray  # the finite state of each node
-    table: Any  # a `Table`, once simulated
+    placement: Placement
+    table: Table
+    noise: np.ndarray
     transitions: int
+    covered: Any = None
+
+    @property
+    def states(self) -> State:
+        """The original's state [S] that each finite state stands for. One more finite state, the
+        last, is the ending."""
+        return self.placement.states
 
     @property
     def game(self) -> TabularGame:
@@ -59,24 +69,19 @@ class Discretization:
         """The original's value, interpolated from `values` [S + 1]. Default: the optimal ones."""
         if values is None:
             values = solve_table(self.table, float(self.original.discount), 1e-7, 10_000).values
-        table = jnp.asarray(np.asarray(values)[self.alias, None].astype(jnp.result_type(float)))
-        return Value(self.original, Surface(self.lattice, table, overhang=OVERHANG))
+        at_nodes = np.asarray(values)[self.placement.alias(), None]
+        return Value(self.original, surface(lattice(self.placement.axes), at_nodes), self.covered)
 
-    def read(self, values: np.ndarray, states: State) -> np.ndarray:
-        """`self.value(values)(states)` on the host, with no compilation for a new size."""
-        locate = functools.partial(_locate, self.original, self.lattice)
-        nodes, shares = batch.map_on_host(locate, states, BLOCK)[-1]
-        return (values[self.alias[nodes]] * shares).sum(1)
 
-    def residual(self, key: Array, values: np.ndarray, states: State, width: int) -> np.ndarray:
-        """TV - V at live states [N] of the original, from fresh draws."""
-        rows, rewards, legal, maximizer = _rows(key, self, states, width)
-        q = one_step(rewards, float(self.original.discount), (rows @ values).reshape(legal.shape))
-        return best_value(q, legal, maximizer) - self.read(values, states)
+def surface(knots: Knots, table: np.ndarray, capacity: int | None = None) -> Surface:
+    """Interpolates a table [N, K] over the nodes, in an array with room for `capacity`."""
+    padded = np.zeros((capacity or len(table), table.shape[1]), jnp.result_type(float))
+    padded[: len(table)] = table
+    return Surface(knots, jax.device_put(padded), overhang=OVERHANG)
 
 
 def discretize(key: Array, game: Game, cells: int = 64, width: int = 128) -> Discretization:
-    """A finite game on a lattice over the features of the states that the game visits.
+    """A finite game on a grid over the features of the states that the game visits.
 
     Args:
         cells: Cells along each continuous axis, for each player. Integers get a node each.
@@ -84,139 +89,49 @@ def discretize(key: Array, game: Game, cells: int = 64, width: int = 128) -> Dis
     """
     if cells < 1 or width < 1:
         raise ValueError(f"cells and width must be positive, not {cells} and {width}.")
-    first, second = split(key, 2)
-    region = survey(first, game)
-    finite = place(game, region, cells)
-    finite = simulate(second, finite, width)
-    return dataclasses.replace(finite, transitions=finite.transitions + region.transitions)
-
-
-def place(game: Game, region: Region, cells: int) -> Discretization:
-    """The lattice and its states, not yet simulated.
-
-    A node that is no live state of its own player takes the nearest one that is. Otherwise an
-    ending, or the other player's values, would blur into the states around it.
-    """
-    lattice = region.lattice(cells)
-    locate = functools.partial(_locate, game, lattice)
-    states, aliases, count = [], [], 0
-    for side, shape in enumerate(region.shape(cells)):
-        if not (region.side == side).any():
-            aliases.append(np.full(shape.prod(), -1))
-            continue
-        axes = [lattice.axis(side, axis) for axis in range(len(shape))]
-        wanted = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(shape))
-        grid = np.indices(shape).reshape(len(shape), -1).T
-        if overrides(game, "features"):
-            seen = batch.take(region.states, region.side == side)
-            at = np.clip(np.rint(batch.map_on_host(locate, seen, BLOCK)[1]), 0, shape - 1)
-            owner = np.full(shape, -1)
-            owner[tuple(at.astype(int).T)] = np.arange(len(at))
-            guesses = batch.take(seen, owner.ravel()[_nearest(owner >= 0)])
-            scale = np.array([max(np.ptp(axis), 1e-30) / len(axis) for axis in axes])
-            project = functools.partial(_project, game, scale)
-            nodes = batch.map_on_host(project, (guesses, wanted), BLOCK)
-        else:
-            nodes = rules.unflatten(game, wanted)
-        actual, position, live, _ = batch.map_on_host(locate, nodes, BLOCK)
-        valid = live & (actual == side) & (abs(position - grid).max(1) <= 1)
-        if not valid.any():
-            valid[0] = True
-            first = (region.side == side).argmax()
-            nodes = batch.take(region.states, np.full(len(valid), first))
-        aliases.append(count + (np.cumsum(valid) - 1)[_nearest(valid.reshape(shape))])
-        states.append(batch.take(nodes, valid))
-        count += valid.sum()
-    alias = np.concatenate(aliases) % (count + 1)
-    return Discretization(game, lattice, batch.concatenate(states), alias, None, 0)
-
-
-def _nearest(marked: np.ndarray) -> np.ndarray:
-    """For each node, the flat index of the nearest marked one."""
-    if marked.all():
-        return np.arange(marked.size)
-    from scipy.ndimage import distance_transform_edt
-
-    where = distance_transform_edt(~marked, return_distances=False, return_indices=True)
-    return np.ravel_multi_index(tuple(where), marked.shape).ravel()
-
-
-@batch.brief
-def _project(game: Game, scale: Array, items: Any) -> State:
-    """From guesses [N], the states whose features are closest to the wanted ones [N, D]."""
-
-    def one(guess: State, wanted: Array) -> State:
-        leaves, structure = jax.tree.flatten(guess)
-        free = [k for k, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
-
-        def state(values: dict[int, Array]) -> State:
-            return jax.tree.unflatten(structure, [values.get(k, x) for k, x in enumerate(leaves)])
-
-        def descend(_: int, values: dict[int, Array]) -> dict[int, Array]:
-            # Gauss-Newton, one leaf at a time, with the step length that is best to first order.
-            for k in free:
-                miss, pull = jax.linearize(
-                    lambda x, k=k, values=values: (
-                        (rules.features(game, state(values | {k: x})) - wanted) / scale
-                    ),
-                    values[k],
-                )
-                (slope,) = jax.linear_transpose(pull, values[k])(miss)
-                length = (slope**2).sum() / jnp.maximum((pull(slope) ** 2).sum(), 1e-30)
-                values = values | {k: values[k] - length.astype(slope.dtype) * slope}
-            return values
-
-        return state(jax.lax.fori_loop(0, 12, descend, {k: leaves[k] for k in free}))
-
-    return jax.vmap(one)(*items)
-
-
-@batch.brief
-def _locate(game: Game, lattice: Lattice, states: State) -> Any:
-    def one(state: State) -> Any:
-        side, x, _ = view(game, state)
-        live = ~rules.terminal(game, state) & rules.legal(game, state).any()
-        return side, lattice.position(side, x), live, lattice.stencil(side, x, OVERHANG)
-
-    return jax.vmap(one)(states)
-
-
-def exact_outcomes(game: Game) -> int | None:
-    """The number of outcomes, if they are few enough to sum."""
-    branches = Branches.of(game, MAX_EXACT)
-    return branches.count if branches.exact else None
+    seed, game, calls = Seed.of(key, np), without_idle(freeze(game)), 0
+    region = survey(seed.child(0), game, Effort.of(game, FULL))
+    if may_hide(game):
+        revealed, calls = with_hidden(seed.child(1), game, region.seen.states)
+        if revealed is not game:
+            game, calls = revealed, calls + region.transitions
+            region = survey(seed.child(0), game, Effort.of(game, FULL))
+    finite = simulate(seed.child(2), game, place(game, region, region.axes(cells)), width)
+    covered = with_margin(np, likely_box(np, region.seen))
+    total = finite.transitions + region.transitions + calls
+    return dataclasses.replace(finite, transitions=total, covered=covered)
 
 
 def _layout(game: Game, width: int) -> tuple[int, int, int]:
-    """The draws in a run, the runs for each state, and the runs simulated at once."""
-    outcomes = exact_outcomes(game)
-    draws, runs = outcomes or DRAWS, 1 if outcomes else -(-width // DRAWS)
-    return draws, runs, max(1, 4 * BLOCK // (draws * game.num_actions))
+    """The runs for each state, the runs simulated at once, and the states merged at once."""
+    runs = 1 if exact_outcomes(game) else 2 * -(-width // (2 * RUN))
+    block = max(1, CALLS_AT_ONCE // (run_length(game) * game.num_actions))
+    return runs, block, max(1, BLOCKS_AT_ONCE * block // runs)
 
 
 def cost(game: Game, states: int, width: int) -> int:
     """Simulator calls for this many states, the padding of blocks included."""
-    draws, runs, block = _layout(game, width)
-    return -(-states * runs // block) * block * draws * game.num_actions
+    runs, block, together = _layout(game, width)
+    blocks = states // together * -(-together * runs // block) - (
+        -(states % together) * runs // block
+    )
+    return blocks * block * run_length(game) * game.num_actions
 
 
 @batch.brief
-def _simulate(key: Array, game: Game, lattice: Lattice, width: Array, items: Any) -> Any:
-    outcomes = exact_outcomes(game)
-    branches = Branches(outcomes, True) if outcomes else Branches(width, False)
+def _simulate(game: Game, knots: Knots, runs: Array, items: Any) -> Any:
+    rule = Quadrature.of(game, RUN * runs)
 
     def branch(state: State, action: Array, draw: Any) -> Any:
-        after = branches.follow(game, state, safe_action(game, state, action), draw)
+        after = rule.follow(game, state, safe_action(game, state, action), draw)
         side, x, _ = view(game, after.state)
-        nodes, shares = lattice.stencil(side, x)
+        nodes, shares = knots.stencil(side, x)
         shares = jnp.where(after.ended, jnp.arange(len(nodes)) == 0, shares)
-        reward = after.weight * after.reward
-        return jnp.where(after.ended, -1, nodes), after.weight * shares, reward
+        return jnp.where(after.ended, -1, nodes), after.weight * shares, after.weight * after.reward
 
-    def run(state: State, position: Array, run: Array) -> Any:
-        indices = run * DRAWS + jnp.arange(outcomes or DRAWS, dtype=jnp.int32)
-        seed = Seed.of(key).child(position)
-        draws = jax.vmap(functools.partial(branches.draw, game, seed))(indices)
+    def run(state: State, seed: Seed, run: Array) -> Any:
+        indices = jnp.arange(run_length(game), dtype=jnp.int32) * runs + run
+        draws = jax.vmap(functools.partial(rule.draw, game, seed))(indices)
         every = jax.vmap(jax.vmap(branch, (None, None, 0)), (None, 0, None))
         nodes, shares, rewards = every(state, jnp.arange(game.num_actions, dtype=jnp.int32), draws)
         return nodes, shares, rewards.sum(1), rules.legal(game, state), rules.maximizer(game, state)
@@ -224,35 +139,45 @@ def _simulate(key: Array, game: Game, lattice: Lattice, width: Array, items: Any
     return jax.vmap(run)(*items)
 
 
-def _rows(key: Array, finite: Discretization, states: State, width: int) -> tuple[Any, ...]:
-    """Transitions [A * N, S + 1], rewards and legality [A, N], and movers [N], of states [N]."""
-    game, total, sink = finite.original, batch.size(states), batch.size(finite.states)
-    draws, runs, block = _layout(game, width)
-    kernel = functools.partial(_simulate, key, game, finite.lattice, np.int32(draws * runs))
-    alias = np.append(finite.alias, sink).astype(np.int32)
-    # Whole blocks, merged a few at a time to bound the memory.
-    stride = block // np.gcd(block, runs) * max(1, 32 * np.gcd(block, runs) // runs)
+def _rows(
+    seed: Seed, game: Game, placement: Placement, width: int, guess: np.ndarray
+) -> tuple[Any, ...]:
+    """Transitions [A * S, S + 1]; and rewards, noise and legality [S, A], and movers [S]."""
+    total, (runs, block, together) = batch.size(placement.states), _layout(game, width)
+    capacity = max(MAX_KNOTS, *(len(knots) for side in placement.axes for knots in side)) + 1
+    kernel = functools.partial(_simulate, game, lattice(placement.axes, capacity), np.int32(runs))
+    alias = np.append(placement.alias(), total).astype(np.int32)
+    later = np.append(float(game.discount) * guess, 0).astype(jnp.result_type(float))
     matrices, rest = [], []
-    for start in range(0, total, stride):
-        positions = np.arange(start, min(start + stride, total), dtype=np.int32)
-        count, repeated = len(positions), positions.repeat(runs)
-        items = (
-            batch.take(states, repeated),
-            repeated,
-            np.tile(np.arange(runs, dtype=np.int32), count),
+    for start in range(0, total, together):
+        rows = np.arange(start, min(start + together, total), dtype=np.int32)
+        items = batch.take(
+            (batch.take(placement.states, rows), seed.child(rows)),
+            np.arange(len(rows)).repeat(runs),
         )
-        results = batch.reshape(batch.map_on_host(kernel, items, block), 1, (count, runs))
+        items = *items, np.tile(np.arange(runs, dtype=np.int32), len(rows))
+        results = batch.reshape(batch.map_on_host(kernel, items, block), 1, (len(rows), runs))
         nodes, shares, rewards, legal, maximizer = results
-        starts = np.arange(count + 1) * nodes[0, :, 0].size
-        parts = []
+        starts, parts = np.arange(len(rows) + 1) * nodes[0, :, 0].size, []
         for a in range(game.num_actions):
             entries = shares[:, :, a].astype(float).ravel(), alias[nodes[:, :, a]].ravel(), starts
-            parts.append(_merged(sparse.csr_array(entries, (count, sink + 1))))
+            parts.append(_merged(sparse.csr_array(entries, (len(rows), total + 1))))
         matrices.append(parts)
-        rest.append((rewards.sum(1, dtype=float), legal[:, 0], maximizer[:, 0]))
-    rewards, legal, maximizer = batch.concatenate(rest)
+        weights = np.einsum("srajk->sra", shares)
+        mean = rewards.sum(1, dtype=float) / weights.sum(1, dtype=float)
+        noise = np.zeros_like(mean)
+        if runs > 1:  # every other run makes a lattice of half the draws
+            returns = rewards + np.einsum("srajk,srajk->sra", shares, later[nodes])
+            halves = [
+                x.reshape(len(rows), -1, 2, x.shape[2]).sum(1, dtype=float)
+                for x in (returns, weights)
+            ]
+            noise = abs(np.diff(np.divide(*halves), axis=1)[:, 0]) / 2
+        rest.append((mean, noise, legal[:, 0], maximizer[:, 0]))
     by_action = [part for parts in zip(*matrices, strict=True) for part in parts]
-    return sparse.vstack(by_action, "csr"), rewards.T, legal.T, maximizer
+    matrix = sparse.vstack(by_action, "csr")
+    matrix.data /= np.repeat(matrix @ np.ones(total + 1), np.diff(matrix.indptr))
+    return matrix, *batch.concatenate(rest)
 
 
 def _merged(matrix: Any) -> Any:
@@ -260,19 +185,37 @@ def _merged(matrix: Any) -> Any:
     return sparse.eye_array(matrix.shape[0], format="csr") @ matrix
 
 
-def simulate(key: Array, finite: Discretization, width: int) -> Discretization:
-    """Fill in the table of a placed lattice."""
-    rows, rewards, legal, maximizer = _rows(key, finite, finite.states, width)
-    actions, count = legal.shape
+def simulate(
+    seed: Seed, game: Game, placement: Placement, width: int, guess: np.ndarray | None = None
+) -> Discretization:
+    """The finite game of placed states. `guess` [N] is a rough value at each node."""
+    guess = np.zeros(len(placement.valid)) if guess is None else guess
+    with np.errstate(all="ignore"):
+        rows, rewards, noise, legal, maximizer = _rows(seed, game, placement, width, guess)
+        sums = (rows @ np.ones(rows.shape[1])).reshape(legal.T.shape).T
+    # A corner of the grid may be no state that play can reach. If it is one, the audit will say.
+    sound = ((abs(rewards + sums) < WORST**0.5) | ~legal).all(1) & legal.any(1)
+    calls = cost(game, len(sound), width)
+    if not sound.any():
+        state = rules.show_state(placement.states, 0)
+        raise MalformedGame(f"In state {state}, no action is legal or step is not finite.")
+    if not sound.all():
+        before, placement = placement, placement.keeping(sound)
+        columns = np.append(placement.alias()[before.valid], sound.sum())
+        rows = rows[np.flatnonzero(np.tile(sound, game.num_actions))]
+        entries = rows.data, columns[rows.indices], rows.indptr
+        rows = sparse.csr_array(entries, (rows.shape[0], sound.sum() + 1))
+        rewards, noise, legal, maximizer = batch.take((rewards, noise, legal, maximizer), sound)
+    count, actions = legal.shape
     lengths = np.pad(np.diff(rows.indptr).reshape(actions, count), ((0, 0), (0, 1)))
     entries = rows.data, rows.indices, np.concatenate([[0], lengths.cumsum()])
     table = Table.checked(
         sparse.csr_array(entries, (lengths.size, count + 1)),
-        np.pad(rewards, ((0, 0), (0, 1))),
-        np.pad(legal, ((0, 0), (0, 1))),
+        np.pad(rewards.T, ((0, 0), (0, 1))),
+        np.pad(legal.T, ((0, 0), (0, 1))),
         np.append(maximizer, True),
         np.arange(count + 1) == count,
         float(np.finfo(jnp.result_type(float)).eps) / 2,
-        functools.partial(rules.show_state, finite.states),
+        functools.partial(rules.show_state, placement.states),
     )
-    return dataclasses.replace(finite, table=table, transitions=cost(finite.original, count, width))
+    return Discretization(game, placement, table, np.where(legal, noise, 0).T, calls)

@@ -9,15 +9,18 @@ from jax import Array
 from jax.sharding import Mesh
 
 from . import batch, rules
+from .audit import FULL, Effort, audit
 from .core import Game, Solution, State
 from .explore import UniformStates
+from .freeze import freeze
 from .functions import Policy, Value
 from .loop import add_count, drive, read_count
 from .regress import Examples, Grid
-from .residual import estimate_error
 from .search import SparseSampling
-from .seeds import split
+from .seeds import Seed, split
 from .struct import Struct, check_count
+
+LEAST_AUDIT = 2**19  # draws, however short the run
 
 
 class EISState(NamedTuple):
@@ -69,9 +72,12 @@ class EIS(Struct):
             if isinstance(part, type) or not all(hasattr(part, method) for method in methods):
                 raise TypeError(f"EIS.{name} must be an instance with {methods}, not {part!r}.")
 
-    @jax.jit
     def init(self, key: Array, game: Game) -> EISState:
         """The state before the first iteration: a value of 0 and a uniform policy."""
+        return self._init(key, freeze(game))
+
+    @jax.jit
+    def _init(self, key: Array, game: Game) -> EISState:
         keys = split(key, 2)
         pilot = self.explorer.init(keys[0], game)
 
@@ -90,10 +96,13 @@ class EIS(Struct):
         state = EISState(model, pilot.memory, examples, jnp.int32(0), count, jnp.array(True))
         return batch.gather(state, self.mesh)
 
-    @jax.jit
     def step(self, key: Array, game: Game, state: EISState) -> tuple[EISState, dict[str, Array]]:
         """One iteration. The diagnostics are `change`, the largest gap between a target and the
         old value; `fit`, the same for the new value; `transitions`; and the explorer's own."""
+        return self._step(key, freeze(game), state)
+
+    @jax.jit
+    def _step(self, key: Array, game: Game, state: EISState) -> tuple[EISState, dict[str, Array]]:
         keys, value = split(key, 3), Value(game, state.model)
         explored = self.explorer(keys[0], game, state.memory, lambda x: state.model(game, x)[1])
         search = self.search.replace(mesh=self.mesh) if self.mesh else self.search
@@ -126,13 +135,21 @@ class EIS(Struct):
     def solution(
         self, key: Array, game: Game, state: EISState, tolerance: float = 0.01
     ) -> Solution:
-        """The value and policy in a state, with their error estimated from fresh transitions."""
+        """The value and policy in a state, audited with a tenth as many fresh transitions.
+
+        `converged` also needs the policy to earn the value, which a search's `temperature` can
+        prevent.
+        """
+        game, spent = freeze(game), read_count(state.spent)
         value, policy = Value(game, state.model), Policy(game, state.model)
-        error, calls = estimate_error(key, game, value, policy)
-        error = error + jnp.where(state.finite, 0, jnp.nan)
-        return Solution(
-            value, policy, error, error <= tolerance, read_count(state.spent, calls), {}
+        effort = Effort.of(game, 8 * LEAST_AUDIT)._replace(
+            draws=(spent / 10).clip(LEAST_AUDIT, FULL)
         )
+        found = audit(Seed.of(key), game, value, policy, effort)
+        error = found.verdict.error + jnp.where(state.finite, 0, jnp.nan)
+        converged = (error <= tolerance) & (found.verdict.shortfall <= tolerance)
+        value = value.replace(covered=found.covered)
+        return Solution(value, policy, error, converged, spent + found.transitions, {})
 
     def run(
         self,
@@ -149,7 +166,7 @@ class EIS(Struct):
             tolerance: Decides only `converged`.
             checkpoint: A `Checkpoint` to save to and resume from.
         """
-        keys = split(key, 3)
+        keys, game = split(key, 3), freeze(game)
         run = drive(
             lambda key, state: self.step(key, game, state),
             keys[1],

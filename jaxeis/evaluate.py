@@ -13,6 +13,7 @@ from jax import Array
 from . import backup, batch, rules
 from .core import Game, Solution, State, Wrapper
 from .exact import finite_form, policy_table, solve_reached
+from .freeze import freeze
 from .functions import as_pytree, guide, policy_chances
 from .noise import Key
 from .reach import TooLarge
@@ -93,7 +94,7 @@ def play(
         discounted: False sums the rewards as they are.
         starts: A state for each episode. Default: `episodes` draws of `initial_state`.
     """
-    players = [player] if isinstance(opponent, str) else [player, opponent]
+    game, players = freeze(game), [player] if isinstance(opponent, str) else [player, opponent]
     first, rest = split(as_key(key), 2)
     if starts is None:
         starts = rules.sample(first, game, episodes, initial=True)
@@ -171,6 +172,7 @@ def exploitability(
     Without `search` the gap is exact, and the game must be finite. With a search or a `Planner`,
     that plays the responses, and the estimate is a lower bound.
     """
+    game = freeze(game)
     if search is None:
         with contextlib.suppress(TooLarge):
             if rules.num_outcomes(game):

@@ -1,7 +1,7 @@
 """Functions of one state, held as pytrees so that new weights never recompile."""
 
-import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import rules
-from .backup import action_values, best_action, boltzmann
+from .backup import best_action, best_value, boltzmann, weighted_returns
 from .batch import as_states, map_states
 from .core import Game, State
+from .programs import Program
+from .quadrature import Quadrature
 from .seeds import Seed
 from .struct import Struct
 
@@ -31,6 +33,10 @@ class Fitted(Struct):
     def one(self, state: State) -> Array:
         raise NotImplementedError
 
+    def answer(self, state: State) -> Array:
+        """What a user gets for one state."""
+        return self.one(state)
+
     def __call__(self, states: State) -> Array:
         return _apply(self, *as_states(self.game, states))
 
@@ -40,16 +46,30 @@ class Fitted(Struct):
 
 @functools.partial(jax.jit, static_argnums=2)
 def _apply(function: Fitted, states: State, batch: tuple[int, ...]) -> Array:
-    return map_states(function.one, states, batch)
+    return map_states(function.answer, states, batch)
 
 
 class Value(Fitted):
-    """Maps states [...] to values [...]."""
+    """Maps states [...] to values [...].
+
+    `covered` [2, D] bounds the features of the states that were audited. Outside it a user gets
+    NaN, while a search's leaves get the model's extrapolation.
+    """
+
+    covered: Any = None
 
     __repr__ = Fitted.__repr__
 
     def one(self, state: State) -> Array:
         return jnp.where(rules.terminal(self.game, state), 0, self.model(self.game, state)[0][0])
+
+    def answer(self, state: State) -> Array:
+        if self.covered is None:
+            return self.one(state)
+        x, bound = rules.features(self.game, state), self.game.value_bound
+        known = ((self.covered[0] <= x) & (x <= self.covered[1])).all()
+        known |= rules.terminal(self.game, state)
+        return jnp.where(known, jnp.clip(self.one(state), -bound, bound), math.nan)
 
 
 class Policy(Fitted):
@@ -86,9 +106,30 @@ class Lookahead(Struct):
     width: int
 
     def __call__(self, game: Game, state: State) -> tuple[Array, Array]:
-        seed = Seed(jnp.uint32(0), jnp.uint32(0))  # fixed, so that the policy is a function
-        q = action_values(game, lambda x: self.model(game, x)[0][0], state, seed, self.width)
+        # The draws are fixed, so that the policy is a function; and centred, to favour no tail.
+        rule, seed = Quadrature.of(game, self.width), Seed(jnp.uint32(1), jnp.uint32(2))
+        indices = jnp.arange(rule.count, dtype=jnp.int32)
+        draws = jax.vmap(lambda index: rule.draw(game, seed, index, 0.5))(indices)
+        q = jnp.divide(
+            *weighted_returns(game, lambda x: self.model(game, x)[0][0], state, rule, draws)
+        )
         return self.model(game, state)[0], greedy_logits(game, state, q)
+
+
+class FromQ(Struct):
+    """The value and the policy of a fitted Q: greedy, or those of a fixed `policy`."""
+
+    q: Any
+    policy: Any = None
+
+    def __call__(self, game: Game, state: State) -> tuple[Array, Array]:
+        q, legal = self.q(game, state)[0], rules.legal(game, state)
+        if self.policy is None:
+            value = best_value(q, legal, rules.maximizer(game, state))
+            return value[None], greedy_logits(game, state, q)
+        chances = policy_chances(game, self.policy, state)
+        chances /= chances.sum()
+        return jnp.where(legal, chances * q, 0).sum()[None], jnp.log(chances + 1e-30)
 
 
 def greedy_logits(game: Game, state: State, q: Array) -> Array:
@@ -172,34 +213,18 @@ def _is_pytree(function: Any) -> bool:
     return function is None or isinstance(function, Struct)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """A traced function. The same functions, traced to the same text, compile once."""
-
-    identity: tuple[Any, ...]
-    text: str
-    jaxpr: Any = dataclasses.field(compare=False)
-    structure: Any = dataclasses.field(compare=False)
-
-
 class _Captured(Struct):
-    program: _Program
+    program: Program
     constants: tuple[Array, ...]
 
     def __call__(self, state: State) -> Any:
-        results = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(state))
-        return jax.tree.unflatten(self.program.structure, results)
+        return self.program(self.constants, state)
 
 
 def _capture(function: Any, spec: State, sources: tuple[Any, ...]) -> _Captured:
-    """Trace a plain function afresh and lift out the arrays that it closes over.
-
-    Caching by the function alone, as `jit` does, would go on using weights that it has rebound.
-    """
-    closed, shapes = jax.make_jaxpr(lambda state: function(state), return_shape=True)(spec)
-    identity = tuple(map(_identity, sources))
-    program = _Program(identity, str(closed.jaxpr), closed.jaxpr, jax.tree.structure(shapes))
-    return _Captured(program, tuple(jnp.asarray(x) for x in closed.consts))
+    """Trace a plain function afresh and lift out the arrays that it closes over."""
+    program, constants = Program.of(function, spec, source=tuple(map(_identity, sources)))
+    return _Captured(program, tuple(x if isinstance(x, Array) else jnp.array(x) for x in constants))
 
 
 def _identity(function: Any) -> Any:

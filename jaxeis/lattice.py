@@ -1,7 +1,8 @@
-"""A regular grid of nodes for each player, and multilinear interpolation on it."""
+"""A grid of nodes for each player, and multilinear interpolation on it."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,67 +14,27 @@ from .core import Game, State
 from .struct import Struct
 
 
-class Lattice(Struct):
-    """Nodes on P players' boxes in D dimensions, numbered in C order, one player after another.
-
-    Attributes:
-        low, high: [P, D], the ends of the evenly spaced core.
-        cells: [P, D], the core's cells; 0 gives a single node.
-        tails: None, or the cells [2, P, D] added below and above the core. They widen
-            geometrically, so that a few of them cover states that are far away and rarely seen.
-        reach: With tails, the distance [2, P, D] that they cover, in lengths of the core.
-    """
-
-    low: Array
-    high: Array
-    cells: Array
-    tails: Array | None = None
-    reach: Array | None = None
+class Nodes(Struct):
+    """Nodes on P players' boxes in D dimensions, numbered in C order, one player after another."""
 
     def shape(self) -> Array:
         """Nodes along each axis, [P, D]."""
-        return self.cells + 1 if self.tails is None else self.cells + 1 + self.tails.sum(0)
+        raise NotImplementedError
 
-    def position(self, side: Array, x: Array) -> Array:
-        """Features [D] in units of nodes, not yet clipped to the lattice."""
-        length = jnp.where(self.high > self.low, self.high - self.low, 1)
-        offset = x - pick_row(self.low, side)
-        if self.tails is None or self.reach is None:
-            return offset * pick_row(self.cells / length, side)
-        t, cells = offset / pick_row(length, side), pick_row(self.cells, side)
-        ends = []
-        for tail, reach, past in zip(self.tails, self.reach, (-t, t - 1), strict=True):
-            tail, reach, past = pick_row(tail, side), pick_row(reach, side), jnp.maximum(past, 0)
-            warped = tail * jnp.log1p(4 * past) / jnp.log1p(4 * jnp.where(tail > 0, reach, 1))
-            ends.append(jnp.where(tail > 0, warped, past * cells))
-        return pick_row(self.tails[0], side) + jnp.clip(t, 0, 1) * cells - ends[0] + ends[1]
-
-    def axis(self, side: int, axis: int) -> np.ndarray:
-        """The nodes' coordinates along one axis: the inverse of `position`."""
-        low, high, cells = (np.asarray(x)[side, axis] for x in (self.low, self.high, self.cells))
-        t = np.linspace(0, 1, cells + 1)
-        if self.tails is not None:
-            tails, reach = (np.asarray(x)[:, side, axis] for x in (self.tails, self.reach))
-            below, above = (
-                np.expm1(np.linspace(0, np.log1p(4 * far), n + 1)[1:]) / 4
-                for n, far in zip(tails, reach, strict=True)
-            )
-            t = np.concatenate([-below[::-1], t, 1 + above])
-        return low * (1 - t) + high * t
+    def locate(self, side: Array, x: Array) -> list[tuple[Array, Array]]:
+        """Along each of the D axes, the cell that is nearest to x [D], and how far across it."""
+        raise NotImplementedError
 
     def cell(self, side: Array, x: Array, overhang: Any = 0.0) -> tuple[Array, list[Array]]:
         """The first node of the cell that holds x [D], and the D fractions across that cell.
 
-        Fractions extrapolate by up to `overhang` cells past the lattice, and then stay constant.
+        Fractions extrapolate by up to `overhang` cells past the nodes, and then stay constant.
         """
-        position, last = self.position(side, x), pick_row(self.shape() - 1, side)
         size, *strides = self._strides()
         index, fractions = jnp.where(side, size[0], 0), []
-        for axis, stride in enumerate(strides):
-            along = jnp.clip(position[axis], -overhang, last[axis] + overhang)
-            below = jnp.clip(jnp.floor(along), 0, jnp.maximum(last[axis] - 1, 0))
+        for (below, fraction), stride in zip(self.locate(side, x), strides, strict=True):
             index += below.astype(jnp.int32) * pick_row(stride, side)
-            fractions.append(along - below)
+            fractions.append(jnp.clip(fraction, -overhang, 1 + overhang))
         return index, fractions
 
     def steps(self, side: Array) -> list[Array]:
@@ -92,10 +53,86 @@ class Lattice(Struct):
 
     def _strides(self) -> list[Array]:
         """Each player's number of nodes [P], and then the D axes' strides."""
-        strides = [jnp.ones(len(self.cells), jnp.int32)]
+        strides = [jnp.ones(len(self.shape()), jnp.int32)]
         for nodes in self.shape().astype(jnp.int32).T[::-1]:
             strides.insert(0, nodes * strides[0])
         return strides
+
+
+class Lattice(Nodes):
+    """Evenly spaced nodes.
+
+    Attributes:
+        low, high: [P, D], the ends.
+        cells: [P, D]; 0 gives a single node.
+        tails, reach: Only in solutions saved in format 1: the cells [2, P, D] that widen
+            geometrically below and above the ends, and the lengths of the box that they cover.
+    """
+
+    low: Array
+    high: Array
+    cells: Array
+    tails: Array | None = None
+    reach: Array | None = None
+
+    def shape(self) -> Array:
+        return self.cells + 1 if self.tails is None else self.cells + 1 + self.tails.sum(0)
+
+    def position(self, side: Array, x: Array) -> Array:
+        """Features [D] in units of nodes, not yet clipped to the lattice."""
+        length = jnp.where(self.high > self.low, self.high - self.low, 1)
+        offset = x - pick_row(self.low, side)
+        if self.tails is None or self.reach is None:
+            return offset * pick_row(self.cells / length, side)
+        t, cells = offset / pick_row(length, side), pick_row(self.cells, side)
+        ends = []
+        for tail, reach, past in zip(self.tails, self.reach, (-t, t - 1), strict=True):
+            tail, reach, past = pick_row(tail, side), pick_row(reach, side), jnp.maximum(past, 0)
+            warped = tail * jnp.log1p(4 * past) / jnp.log1p(4 * jnp.where(tail > 0, reach, 1))
+            ends.append(jnp.where(tail > 0, warped, past * cells))
+        return pick_row(self.tails[0], side) + jnp.clip(t, 0, 1) * cells - ends[0] + ends[1]
+
+    def locate(self, side: Array, x: Array) -> list[tuple[Array, Array]]:
+        pairs = zip(self.position(side, x), pick_row(self.shape(), side), strict=True)
+        below = [(jnp.clip(jnp.floor(at), 0, jnp.maximum(nodes - 2, 0)), at) for at, nodes in pairs]
+        return [(cell, at - cell) for cell, at in below]
+
+
+class Knots(Nodes):
+    """Nodes at any rising coordinates: the first `counts` [P, D] of `knots` [P, D, K]."""
+
+    knots: Array
+    counts: Array
+
+    def shape(self) -> Array:
+        return self.counts
+
+    def locate(self, side: Array, x: Array) -> list[tuple[Array, Array]]:
+        _, dimensions, capacity = self.knots.shape
+        knots, counts = self.knots.reshape(-1, 1), pick_row(self.counts, side)
+
+        def along(axis: int) -> tuple[Array, Array]:
+            first = (jnp.where(side, dimensions, 0) + axis).astype(jnp.int32) * capacity
+            last, at = first + jnp.maximum(counts[axis] - 2, 0), jax.lax.stop_gradient(x[axis])
+
+            def halve(bit: Array, below: Array) -> Array:
+                ahead = jnp.minimum(below + (1 << (bits - 1 - bit)), last)
+                return jnp.where(_entry(knots, ahead)[0] <= at, ahead, below)
+
+            # The loop's length is traced, so that a finer grid does not compile again.
+            bits = 32 - jax.lax.clz(jnp.maximum(self.counts[:, axis].max() - 2, 0))
+            below = jax.lax.fori_loop(
+                jnp.int32(0), bits, halve, first + jnp.zeros_like(at, jnp.int32)
+            )
+            low, high = _entry(knots, below)[0], _entry(knots, below + 1)[0]
+            return below - first, (x[axis] - low) / jnp.where(counts[axis] > 1, high - low, 1)
+
+        return [along(axis) for axis in range(dimensions)]
+
+
+def _entry(table: Array, index: Array) -> Array:
+    # A vector of indices makes a gather with one index for each lane, not two.
+    return table.at[index[None]].get(mode="clip", wrap_negative_indices=False)[0]
 
 
 def view(game: Game, state: State) -> tuple[Array, Array, Any]:
@@ -112,7 +149,7 @@ class Surface(Struct):
     Without `interpolate`, a cell's entry stands at its first node.
     """
 
-    lattice: Lattice
+    lattice: Any
     values: Array
     policy: Array | None = None
     interpolate: bool = True
@@ -123,13 +160,9 @@ class Surface(Struct):
         first, fractions = self.lattice.cell(side, x, self.overhang)
 
         def read(table: Array) -> Array:
-            def at(index: Array) -> Array:
-                # A vector of indices makes a gather with one index for each lane, not two.
-                return table.at[index[None]].get(mode="clip", wrap_negative_indices=False)[0]
-
             def blend(index: Array, axes: list[Any]) -> Array:
                 if not axes:
-                    return at(index)
+                    return _entry(table, index)
                 (step, fraction), *rest = axes
                 near, far = blend(index, rest), blend(index + step, rest)
                 return near + fraction * (far - near)

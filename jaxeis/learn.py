@@ -2,24 +2,38 @@
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import rules
-from .backup import Branches
-from .core import INTERRUPTED, OUT_OF_BUDGET, REACHED, Game, Solution, overrides
+from . import audit, batch, rules
+from .audit import Effort, Findings
+from .backup import Branches, select
+from .core import INTERRUPTED, OUT_OF_BUDGET, REACHED, Game, Solution, State, overrides
 from .eis import EIS, EISState
-from .explore import EpsilonGreedyPlay
+from .explore import EpsilonGreedyPlay, Explored
 from .functions import Lookahead, Policy, Value
 from .loop import drive, read_count
 from .mcts import GumbelMCTS
 from .neural import Neural
-from .residual import error_cost, estimate_error
 from .search import SparseSampling
-from .seeds import nth_key, split
+from .seeds import Seed, nth_key, split
 
 ROUNDS = 20  # checks of the error, spread over the budget
 RATE = 4e-3
+POLICY_WIDTH = 64  # draws with which the policy looks ahead
+REVISITED = 64  # of the explorer's states are the last audit's worst misses
+
+
+class _Revisiting(EpsilonGreedyPlay):
+    """Self-play whose last REVISITED states stay where they are put."""
+
+    def __call__(self, key: Array, game: Game, memory: State, logits: Any) -> Explored:
+        found = super().__call__(key, game, memory, logits)
+        plays = jnp.arange(self.queries) < self.queries - REVISITED
+        states = select(plays, found.states, memory)
+        return found._replace(states=states, memory=states)
 
 
 class _Progress(NamedTuple):
@@ -43,9 +57,7 @@ def choose(game: Game, random: bool) -> EIS:
     hidden = (64, 64) if rules.num_features(game) <= 16 else (128, 128)
     horizon = min(200.0, 2 / max(1 - float(game.discount), 1e-9))
     anywhere = 0.25 if overrides(game, "initial_state") else 1.0
-    explorer = EpsilonGreedyPlay(
-        1024, 3 if contest else 8, horizon, anywhere, 0.4 if contest else 0.15
-    )
+    explorer = _Revisiting(1024, 3 if contest else 8, horizon, anywhere, 0.4 if contest else 0.15)
     regressor = Neural(hidden=hidden, steps=32, learning_rate=RATE)
     return EIS(search, regressor, explorer, replay=4 if contest else 1)
 
@@ -59,49 +71,73 @@ def learn(
     spent: int,
     checkpoint: Any,
 ) -> Solution:
-    keys, eis, width = split(key, 2), choose(game, random), 64 if random else 1
-    start = eis.init(keys[0], game)
+    keys, eis, width = split(key, 2), choose(game, random), POLICY_WIDTH if random else 1
+    start, queries = eis.init(keys[0], game), eis.explorer.queries
     spent += int(read_count(start.spent))
-    queries = eis.explorer.queries
     each = eis.search.cost(game, queries).transitions + queries * eis.explorer.stride
-    check = error_cost(game, width)
-    rounds = int(min(ROUNDS, (budget - spent) // (4 * max(each, check))))
+    full = Effort.of(game, audit.full_draws(budget))
+    quick = full._replace(draws=full.draws // 32)
+
+    def functions(model: Any) -> tuple[Value, Policy]:
+        return Value(game, model), Policy(game, Lookahead(model, width))
+
+    check, closing = (audit.cost(game, functions(start.model)[1], x) for x in (quick, full))
+    rounds = int(min(ROUNDS, (budget - spent - closing) // (4 * max(each, check))))
     if rounds < 1:
-        raise ValueError(
-            f"The budget is too small: a network needs {spent + 4 * max(each, check):,}."
-        )
-    iterations = int(((budget - spent) / rounds - check) // each)
+        least = spent + closing + 4 * max(each, check)
+        raise ValueError(f"The budget is too small: a network needs {least:,}.")
+    allowance = (budget - spent - closing) / rounds
 
     def one_round(key: Array, before: _Progress) -> tuple[_Progress, dict[str, Any]]:
-        state, largest = before.state, []
+        state, largest, left = before.state, [], budget - closing - float(before.spent)
+        last = left < 1.5 * allowance
+        iterations = int(((left if last else allowance) - check) // each)
         for iteration in range(iterations):
             # The fits get gentler towards the end of the budget, which settles the last digits.
-            left = 1 - int(state.iteration) / (rounds * iterations)
-            rate = float(before.rate) * min(1, 0.05 + 2 * left)
+            share = (left - iteration * each) / (rounds * allowance)
+            rate = float(before.rate) * min(1, 0.05 + 2 * share)
             loop = eis.replace(regressor=eis.regressor.replace(learning_rate=rate))
             state, info = loop.step(nth_key(key, iteration), game, state)
             largest.append((info["change"], info["fit"]))
-        value, policy = Value(game, state.model), Policy(game, state.model)
-        error, calls = estimate_error(nth_key(key, iterations), game, value, policy, width=width)
-        total = before.spent + iterations * each + float(calls)
-        after = _Progress(state, np.float64(error), total, before.rate)
+        rate, total, broken = before.rate, before.spent + iterations * each, not state.finite
         if _diverged(before.state, state, np.array(largest)):
-            kept = before.state._replace(iteration=state.iteration, memory=state.memory)
-            error = before.error if state.finite else np.float64("nan")
-            after = _Progress(kept, error, total, before.rate / 3)
-        return after, {"error": after.error, "transitions": total}
+            state = before.state._replace(iteration=state.iteration, memory=state.memory)
+            rate = rate / 3
+        # Only a full audit may end the run.
+        for index, effort in enumerate([full] if last else [quick, full]):
+            seed = Seed.of(key, np).child(iterations + index)
+            found = audit.audit(seed, game, *functions(state.model), effort)
+            total += found.transitions
+            if not found.error <= tolerance:
+                break
+        error = np.float64("nan" if broken else found.error)
+        after = _Progress(
+            state._replace(memory=_revisiting(state.memory, found)), error, total, rate
+        )
+        return after, {"error": error, "transitions": total, "covered": found.covered}
+
+    def finished(now: _Progress) -> bool:
+        return now.error <= tolerance or budget - closing - now.spent < check + each
 
     first = _Progress(start, *np.array([np.inf, spent, RATE]))
     identity = game, tolerance, float(budget)
-    run = drive(
-        one_round, keys[1], first, rounds, checkpoint, identity, lambda x: x.error <= tolerance
-    )
-    model, error = run.state.state.model, float(run.state.error)
+    run = drive(one_round, keys[1], first, 2 * ROUNDS, checkpoint, identity, finished)
+    (value, policy), error = functions(run.state.state.model), float(run.state.error)
     stop = "a target was not finite" if np.isnan(error) else OUT_OF_BUDGET
     message = REACHED if error <= tolerance else INTERRUPTED if run.interrupted else stop
-    policy = Policy(game, Lookahead(model, width))
-    return Solution(
-        Value(game, model), policy, error, error <= tolerance, run.state.spent, run.history, message
+    history = dict(run.history)
+    value = value.replace(covered=history.pop("covered")[-1]) if "covered" in history else value
+    return Solution(value, policy, error, error <= tolerance, run.state.spent, history, message)
+
+
+def _revisiting(memory: State, found: Findings) -> State:
+    """The explorer's states, with the audited ones that add most to the error in the last rows."""
+    worst = np.argsort(-np.nan_to_num(abs(found.verdict.residual) * found.verdict.visits))
+    misses = batch.take(
+        found.visited.states, np.resize(worst[found.visited.live[worst]], REVISITED)
+    )
+    return jax.tree.map(
+        lambda old, new: np.concatenate([old[:-REVISITED], new]), jax.device_get(memory), misses
     )
 
 

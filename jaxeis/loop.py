@@ -40,6 +40,19 @@ class Run(NamedTuple):
         return INTERRUPTED if self.interrupted else f"ran {done} iterations"
 
 
+class _Unsaved:
+    def read(self) -> None:
+        return None
+
+    def write(self, iteration: int, content: Any) -> None:
+        pass
+
+
+def saves_of(checkpoint: Any, identity: Any, *parts: Any) -> Any:
+    """What reads and writes a run's checkpoint, if it has one."""
+    return _Unsaved() if checkpoint is None else checkpoint.of(identity, *parts)
+
+
 def drive(
     step: Callable[[Array, Any], tuple[Any, dict[str, Array]]],
     key: Array,
@@ -61,19 +74,25 @@ def drive(
         steps = jnp.arange(iterations)
         return Run(*jax.lax.scan(lambda s, i: step(nth_key(key, i), s), state, steps))
     rows: list[dict[str, Any]] = []
-    if checkpoint is not None and (saved := checkpoint.resume((key, identity), state)):
-        state, history = saved
+    saves = saves_of(checkpoint, (key, identity))
+    if saved := saves.read():
+        leaves, structure = jax.tree.flatten(state)
+        if list(map(np.shape, leaves)) != list(map(np.shape, saved.get("leaves", ()))):
+            raise saves.refusal()
+        state, history = structure.unflatten(saved["leaves"]), saved["history"]
         rows = [dict(zip(history, row, strict=True)) for row in zip(*history.values(), strict=True)]
         if len(rows) > iterations:
             raise ValueError(f"The checkpoint is at iteration {len(rows)}, past {iterations}.")
     done, interrupted = len(rows), False
 
     def history_so_far() -> dict[str, Any]:
-        return {name: np.array([row[name] for row in rows[:done]]) for name in rows[0]}
+        last = rows[done - 1]  # a resumed run's rows may lack the figures of later releases
+        return {
+            name: np.array([row.get(name, x) for row in rows[:done]]) for name, x in last.items()
+        }
 
     def save() -> None:
-        if checkpoint is not None:
-            checkpoint.write(done, (key, identity), state, history_so_far())
+        saves.write(done, {"leaves": jax.tree.leaves(state), "history": history_so_far()})
 
     with progress(iterations, "iterations") as bar:
         bar.update(done)

@@ -39,8 +39,11 @@ class Uniform:
         The first coordinate is stratified. The others follow randomly shifted Kronecker
         sequences, which keeps the mean over the draws unbiased.
         """
-        first = (index + seed.uniform(index)) / count
-        first = jnp.minimum(first, 1 - 2.0**-24)
+        return self.lattice_point(seed, index, count, seed.uniform(index))
+
+    def lattice_point(self, seed: Seed, index: Array, count: Any, shift: Any) -> Array:
+        """A uniform draw whose first coordinate lies a share `shift` across stratum `index`."""
+        first = jnp.minimum((index + shift) / count, 1 - 2.0**-24)
         others = math.prod(self.shape) - 1
         if not others:
             return first.reshape(self.shape)

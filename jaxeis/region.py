@@ -1,147 +1,121 @@
-"""Find where a game's states lie, and lay a lattice over them."""
+"""Find where a game's states lie, and lay knots over them."""
 
-import dataclasses
-import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from . import batch, rules
-from .core import Game, State
-from .explore import wander
-from .lattice import Lattice, view
+from .audit import Effort, walking_stride
+from .core import Game
+from .lattice import Knots
 from .regress import MAX_DIMENSIONS, MAX_NODES
-from .seeds import nth_key
+from .seeds import Seed
+from .walk import RECORDS, Visited, walk_on_host
 
-SAMPLES, WALKERS = 2**14, 2**10
+SAMPLED_WALKS = 4  # each gives a block of starts, and their successors
+LEAST_REACH = 1e-6  # of a state that the first knots hold; the audit adds others that matter
+LONGEST_TAIL = 1e3  # likewise, in lengths of the core
+MOST_COUNTED = 2**12  # nodes that integer features may have among them, for a node each
+
+Axes = list[list[np.ndarray]]  # each player's knots along each axis
 
 
-@dataclasses.dataclass(frozen=True)
-class Region:
-    """N live states seen in a game, on the host.
+class Region(NamedTuple):
+    """The live states [N] seen in a game, on the host, and the simulator calls that found them."""
 
-    Attributes:
-        side, features: [N] and [N, D], as regressors see them.
-        sampled: [N], the states that came from `sample_state`.
-        usual: [N], those and the states that good play visits; the lattice's core covers them.
-    """
-
-    states: State
-    side: np.ndarray
-    features: np.ndarray
-    sampled: np.ndarray
-    usual: np.ndarray
+    seen: Visited
     sides: int
     transitions: int
 
-    @functools.cached_property
-    def _boxes(self) -> Any:
-        """[4, P, D]: the lowest state, the core's two ends, and the highest state."""
-        boxes = np.zeros((4, self.sides, self.features.shape[1]))
-        for side in np.unique(self.side).astype(int):
-            every = self.features[self.side == side]
-            usual = self.features[(self.side == side) & self.usual]
-            usual = usual if len(usual) else every
-            first, low, high, last = every.min(0), usual.min(0), usual.max(0), every.max(0)
-            near = np.where(high > low, (high - low) / 4, np.inf)  # too little to need a tail
-            low = np.where(low - first <= near, first, low)
-            boxes[:, side] = first, low, np.where(last - high <= near, last, high), last
-        return boxes
-
-    @functools.cached_property
+    @property
     def whole(self) -> np.ndarray:
         """[D], the features that are always integers."""
-        return (self.features == np.rint(self.features)).all(0)
+        return (self.seen.features == np.rint(self.seen.features)).all(0)
 
-    @property
-    def open(self) -> bool:
-        """Whether play leaves the usual states far behind."""
-        first, low, high, last = self._boxes
-        return bool((first < low).any() or (high < last).any())
+    def including(self, more: Visited) -> "Region":
+        return self._replace(seen=batch.concatenate([self.seen, batch.take(more, more.live)]))
 
-    def _axes(self, cells: int) -> tuple[Any, ...]:
-        first, low, high, last = self._boxes
-        counted = (self.whole & (last - first <= 4 * cells)) | (first == last)
-        low, high = np.where(counted, first, low), np.where(counted, last, high)
-        reach = np.stack([low - first, last - high]) / np.where(high > low, high - low, 1)
-        tails = np.ceil(cells / 8 * np.log1p(4 * reach).clip(max=4)).astype(np.int32)
-        return low, high, np.where(counted, last - first, cells).astype(np.int32), tails, reach
-
-    def shape(self, cells: int) -> np.ndarray:
-        """Nodes along each axis, [P, D]."""
-        _, _, core, tails, _ = self._axes(cells)
-        return core + 1 + tails.sum(0)
-
-    def nodes(self, cells: int) -> float:
-        return self.shape(cells).prod(1, dtype=float).sum()
-
-    def lattice(self, cells: int) -> Lattice:
-        if self.nodes(cells) > MAX_NODES:
-            raise ValueError(f"{cells} cells on each axis make more than {MAX_NODES:,} nodes.")
-        low, high, core, tails, reach = self._axes(cells)
-        return Lattice(low, high, core, *((tails, reach) if tails.any() else ()))
+    def axes(self, cells: int) -> Axes:
+        """`cells` even cells over the starts and the bulk of play, and widening ones beyond."""
+        whole, found = self.whole, []
+        counted = max(4 * cells, MOST_COUNTED ** (1 / max(len(whole), 2)))
+        for side in range(self.sides):
+            own = batch.take(self.seen[2:], self.seen.side == side)
+            features, _, start, reach, _ = own
+            if not len(features):
+                found.append([np.zeros(1, features.dtype)] * len(whole))
+                continue
+            likely = features[reach >= min(0.1, reach.max())]
+            core = np.concatenate([features[start], np.quantile(likely, [0.1, 0.9], axis=0)])
+            every = features[reach >= min(LEAST_REACH, reach.max())]
+            ends = zip(every.min(0), core.min(0), core.max(0), every.max(0), whole, strict=True)
+            found.append([_knots(*end, cells, counted).astype(features.dtype) for end in ends])
+        return [[np.unique(knots) for knots in side] for side in found]
 
 
-@batch.brief
-def _walk(key: Array, game: Game, model: Any, items: tuple[State, Array]) -> Any:
-    """From states and their numbers of moves: where each walk ends, and the moves that it made."""
-
-    def logits(state: State) -> Array:
-        return jnp.zeros(game.num_actions) if model is None else model(game, state)[1]
-
-    def seen(state: State) -> Any:
-        side, x, _ = view(game, state)
-        return (state, side, x), ~rules.terminal(game, state) & jnp.isfinite(x).all()
-
-    states, made = wander(key, game, items[0], logits, float(model is None), items[1])
-    return *jax.vmap(seen)(states), made
+def _knots(
+    first: float, low: float, high: float, last: float, whole: bool, cells: int, counted: float
+) -> np.ndarray:
+    if whole and last - first <= counted:
+        return np.arange(first, last + 1)
+    near = (high - low) / 4 if high > low else np.inf  # too little to need a tail
+    low, high = first if low - first <= near else low, last if last - high <= near else high
+    longest, cell = LONGEST_TAIL * (high - low), (high - low) / cells
+    below, above = (tail(cell, min(far, longest), cells // 2) for far in (low - first, last - high))
+    knots = np.concatenate([low - below, np.linspace(low, high, cells + 1), high + above])
+    return np.rint(knots) if whole else knots
 
 
-def _walks(key: Array, game: Game, starts: State, model: Any) -> tuple[Any, int]:
-    """Where short and long walks end, and the simulator calls that they took."""
-    horizon = min(1000, 10 / max(1 - float(game.discount), 1e-9))  # later states weigh nothing
-    horizon /= 1 if model is None else 4
-    found, calls = [], 0
-    for k, longest in enumerate((1, 2, horizon / 16, horizon / 4, horizon)):
-        rows = np.arange(k * WALKERS, (k + 1) * WALKERS) % batch.size(starts)
-        moves = np.ceil(np.linspace(1e-3, longest, WALKERS)).astype(np.int32)
-        items = batch.take(starts, rows), moves
-        seen, live, made = jax.device_get(_walk(nth_key(key, k), game, model, items))
-        found.append(batch.take(seen, live))
-        calls += WALKERS * int(made.max())
-    return batch.concatenate(found), calls
+def tail(cell: float, length: float, most: int) -> np.ndarray:
+    """Up to `most` distances, about doubling from twice `cell`, of which the last is `length`."""
+    if length <= 0:
+        return np.zeros(0)
+    count = int(np.clip(math.log2(max(length / cell, 1)), 1, max(most, 2)))
+    return np.geomspace(length, min(2 * cell, length), count)
 
 
-def survey(key: Array, game: Game) -> Region:
-    """The sampled states, and wherever random play takes them."""
+def count_nodes(axes: Axes) -> int:
+    return sum(math.prod(map(len, side)) for side in axes)
+
+
+def lattice(axes: Axes, capacity: int | None = None) -> Knots:
+    """The knots, in arrays with room for `capacity` on each axis."""
+    if count_nodes(axes) > MAX_NODES:
+        raise ValueError(f"A grid takes up to {MAX_NODES:,} nodes, not {count_nodes(axes):,}.")
+    counts = np.array([[len(knots) for knots in side] for side in axes], np.int32)
+    knots = np.zeros((*counts.shape, capacity or counts.max() + 1), jnp.result_type(float))
+    for (side, axis), count in np.ndenumerate(counts):
+        knots[side, axis, :count] = axes[side][axis]
+    return Knots(jax.device_put(knots), jax.device_put(counts))
+
+
+def positions(knots: list[np.ndarray], features: np.ndarray) -> np.ndarray:
+    """Features [N, D] in units of one player's nodes, clipped to them."""
+    pairs = zip(features.T, knots, strict=True)
+    return np.stack([np.interp(x, axis, np.arange(len(axis))) for x, axis in pairs], 1)
+
+
+def survey(seed: Seed, game: Game, effort: Effort, policy: Any = None) -> Region:
+    """The starts, and wherever random play and climbing take them.
+
+    The policy is not followed. It only lets this share the audit's compiled walk.
+    """
     if game.mover_view or rules.num_features(game) > MAX_DIMENSIONS:
         raise ValueError(
             f"A lattice takes up to {MAX_DIMENSIONS} features, without mover_view; "
             f"{type(game).__name__} has {rules.num_features(game)}."
         )
-    items = batch.sample_on_host(nth_key(key, -1), game, SAMPLES), np.zeros(SAMPLES, np.int32)
-    seen, live, _ = batch.map_on_host(functools.partial(_walk, key, game, None), items, WALKERS)
-    sampled = batch.take(seen, live)
-    if not live.any():
+    records = effort.walkers * RECORDS
+    strides = [0] * SAMPLED_WALKS + [walking_stride(np, game, effort.draws / 2 / records)]
+    bound, found = jax.device_put((game, policy)), []
+    for index, stride in enumerate(strides):
+        seeds = seed.child(index).child(np.arange(effort.walkers))
+        found.append(jax.device_get(walk_on_host(*bound, seeds, np.int32(stride), np.False_)[0]))
+    seen = batch.concatenate(found)
+    if not (seen.live & seen.start).any():
         raise ValueError(f"{type(game).__name__}.sample_state gives no live, finite state.")
-    walked, calls = _walks(key, game, sampled[0], None)
-    states, side, features = batch.concatenate([sampled, walked])
-    first = np.arange(len(side)) < len(sampled[1])
-    return Region(states, side, features, first, first, rules.sides(game), calls)
-
-
-def follow(key: Array, game: Game, region: Region, model: Any) -> Region:
-    """The region with its core grown to hold the states that the model's policy visits."""
-    walked, calls = _walks(key, game, batch.take(region.states, region.sampled), model)
-    states, side, features = batch.concatenate(
-        [(region.states, region.side, region.features), walked]
-    )
-    # A few walks may run away under a coarse policy; the tails are for those.
-    low, high = np.quantile(walked[2], [0.01, 0.99], axis=0)
-    sampled = np.pad(region.sampled, (0, len(walked[1])))
-    usual = sampled.copy()
-    usual[len(region.side) :] = ((low <= walked[2]) & (walked[2] <= high)).all(1)
-    return Region(states, side, features, sampled, usual, region.sides, region.transitions + calls)
+    calls = records * int(np.maximum(strides, 1).sum())
+    return Region(batch.take(seen, seen.live), rules.sides(game), calls)

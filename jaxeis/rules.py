@@ -27,8 +27,24 @@ def _refuse(game: Game, method: str, got: Any, fix: str) -> TypeError:
     return TypeError(f"{type(game).__name__}.{method} returned {describe(got)}; {fix}.")
 
 
+def require_game(game: Any) -> None:
+    if not isinstance(game, Game):
+        hint = f"{game.__name__}()" if isinstance(game, type) else "an instance of a Game subclass"
+        raise TypeError(f"Expected a game, not {game!r}; pass {hint}.")
+
+
+def chances(game: Game, state: State, action: Array) -> Array:
+    """The probabilities [K] of the outcomes of `Choice` noise."""
+    return game._call("chances", state, action)
+
+
+def any_key() -> Array:
+    """A key of the kind that games get."""
+    return jax.random.key(0, impl="threefry2x32")
+
+
 def _mask(game: Game, method: str, state: State, shape: tuple[int, ...]) -> Array:
-    mask = jnp.asarray(getattr(game, method)(state))
+    mask = jnp.asarray(game._call(method, state))
     if mask.shape != shape or mask.dtype != bool:
         raise _refuse(game, method, mask, f"return bool{list(shape)}")
     return mask
@@ -48,7 +64,7 @@ def legal(game: Game, state: State) -> Array:
 
 def features(game: Game, state: State) -> Array:
     """[D] floats."""
-    return jnp.ravel(jnp.asarray(game.features(state))).astype(float)
+    return jnp.ravel(jnp.asarray(game._call("features", state))).astype(float)
 
 
 def sides(game: Game) -> int:
@@ -58,7 +74,7 @@ def sides(game: Game) -> int:
 
 def step(game: Game, state: State, action: Array, noise: Any) -> tuple[State, Array]:
     """The next state, with the dtypes of `state`, and a float reward."""
-    result = game.step(state, action, noise)
+    result = game._call("step", state, action, noise)
     if not isinstance(result, tuple) or len(result) != 2:
         raise _refuse(game, "step", result, "return (next state, reward)")
     after, reward = result
@@ -100,7 +116,8 @@ def sample(key: Array, game: Game, count: int, initial: bool = False) -> State:
 
 def from_keys(game: Game, keys: Array, initial: bool = False) -> State:
     """A state for each of keys [N]."""
-    states = _strong(jax.vmap(game.initial_state if initial else game.sample_state)(keys))
+    draw = functools.partial(game._call, "initial_state" if initial else "sample_state")
+    states = _strong(jax.vmap(draw)(keys))
     if not initial:
         return states
     spec, one = state_spec(game), jax.tree.map(lambda x: x[0], states)
@@ -111,14 +128,12 @@ def from_keys(game: Game, keys: Array, initial: bool = False) -> State:
 
 @jax.jit
 def _one_state(game: Game) -> State:
-    return _strong(game.sample_state(jax.random.key(0)))
+    return _strong(game._call("sample_state", any_key()))
 
 
 def state_spec(game: Game) -> State:
     """The shapes and dtypes of one state."""
-    if not isinstance(game, Game):
-        hint = f"{game.__name__}()" if isinstance(game, type) else "an instance of a Game subclass"
-        raise TypeError(f"Expected a game, not {game!r}; pass {hint}.")
+    require_game(game)
     leaves, structure = jax.tree.flatten(game)
     return _spec(structure, tuple(map(jax.typeof, leaves)), jnp.result_type(float))
 
@@ -156,7 +171,7 @@ def num_features(game: Game) -> int:
 def num_outcomes(game: Game) -> int | None:
     """How many values the noise can take; None if there is no end to them."""
     if isinstance(game.noise, Choice):
-        return jax.eval_shape(game.noise.weights, game, state_spec(game), np.int32(0)).size
+        return jax.eval_shape(chances, game, state_spec(game), np.int32(0)).size
     return 1 if game.noise is None else None
 
 

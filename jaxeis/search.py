@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from . import backup, batch, functions, rules
 from .backup import Branches
 from .core import Game, Plan, State, overrides
+from .freeze import freeze
 from .fusion import add_apart
 from .seeds import Seed, as_key
 from .struct import Struct, check_count, check_range
@@ -59,11 +60,13 @@ class Search(Struct):
     def __call__(
         self, key: Array, game: Game, value: Any, states: State, prior: Any = None
     ) -> Plan:
+        game = freeze(game)
         guide = functions.guide(game, value, prior)
         return _run(self, as_key(key), game, guide, *batch.as_states(game, states))
 
     def cost(self, game: Game, roots: int = 1, value: Any = None, prior: Any = None) -> Cost:
         """What a call on this many roots would take, without running it."""
+        game = freeze(game)
         guide = functions.guide(game, value, prior)
         return Cost(roots * self._transitions(game), self._blocking(game, guide, roots)[1])
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 _GOLDEN = np.uint32(0x9E3779B9)
+_SALTS = np.arange(1, 5, dtype=np.uint32) * _GOLDEN
 
 
 def mix(x: Array) -> Array:
@@ -41,10 +42,10 @@ class Seed(NamedTuple):
     high: Array
 
     @staticmethod
-    def of(key: Any) -> "Seed":
-        """The seed of a typed or raw PRNG key."""
-        seed = Seed(jnp.uint32(0), jnp.uint32(0))
-        for low, high in jax.random.key_data(as_key(key)).reshape(-1, 2):
+    def of(key: Any, xp: Any = jnp) -> "Seed":
+        """The seed of a typed or raw PRNG key. With NumPy for `xp`, its children need no device."""
+        seed = Seed(xp.uint32(0), xp.uint32(0))
+        for low, high in xp.asarray(jax.random.key_data(as_key(key))).reshape(-1, 2):
             seed = Seed(seed.low ^ low, seed.high ^ high).child(np.uint32(2**31))
         return seed
 
@@ -55,7 +56,10 @@ class Seed(NamedTuple):
 
     def child(self, index: Any) -> "Seed":
         """An independent stream for each index."""
-        return _scramble(self, jnp.asarray(index))
+        if isinstance(self.low, Array) or isinstance(index, Array):
+            return _scramble(self, jnp.asarray(index))
+        with np.errstate(over="ignore"):
+            return functools.reduce(_swap, _SALTS, _indexed(np, self, np.asarray(index)))
 
     def fork(self, index: Any) -> "Seed":
         """A cheaper `child`, for a stream that gives a few draws and has no children."""
@@ -74,12 +78,15 @@ class Seed(NamedTuple):
 def _scramble(seed: Seed, index: Array) -> Seed:
     """A Feistel network. It must stay a loop, which XLA never fuses across: LLVM's compile time
     is exponential in the length of a fused chain of `mix`."""
+    return jax.lax.scan(lambda *x: (_swap(*x), None), _indexed(jnp, seed, index), _SALTS)[0]
 
-    def swap(seed: Seed, salt: Any) -> tuple[Seed, None]:
-        return Seed(seed.high, seed.low ^ mix(seed.high + salt)), None
 
-    start = Seed(*jnp.broadcast_arrays(seed.high, seed.low + index.astype(jnp.uint32) * _GOLDEN))
-    return jax.lax.scan(swap, start, np.arange(1, 5, dtype=np.uint32) * _GOLDEN)[0]
+def _indexed(xp: Any, seed: Seed, index: Any) -> Seed:
+    return Seed(*xp.broadcast_arrays(seed.high, seed.low + index.astype(np.uint32) * _GOLDEN))
+
+
+def _swap(seed: Seed, salt: Any) -> Seed:
+    return Seed(seed.high, seed.low ^ mix(seed.high + salt))
 
 
 def as_key(key: Any) -> Array:

@@ -3,21 +3,23 @@
 import contextlib
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import batch, refine, rules
-from .check import CALLS, check_game, traits
+from . import refine, rules
+from .audit import Effort, full_draws
+from .check import CALLS, check_play, check_traces, is_random, may_be_finite
 from .core import Game, Solution
-from .discretize import exact_outcomes
 from .exact import finite_form, solve_reached
+from .freeze import freeze
 from .learn import learn
+from .loop import saves_of
+from .quadrature import exact_outcomes
 from .reach import TooLarge
 from .region import survey
 from .regress import MAX_DIMENSIONS
-from .seeds import as_key, split
+from .reveal import may_hide, with_hidden, without_idle
+from .seeds import Seed, as_key, split
 from .struct import is_concrete
 from .tabular import TabularGame
 
@@ -42,38 +44,42 @@ def solve(
     if not (tolerance > 0 and budget > 0):
         raise ValueError(f"tolerance and budget must be positive, not {tolerance} and {budget}.")
     if isinstance(game, TabularGame):
-        return _exactly(game, finite_form(game), tolerance)
-    check_game(game, key)
-    spent = CALLS
-    if _may_be_finite(key, game):
+        return _exactly(game, None, tolerance, saves_of(checkpoint, (key, game, tolerance), game))
+    check_traces(game)
+    game, seed = freeze(game), Seed.of(key, np)
+    saves = saves_of(checkpoint, (key, game, tolerance, float(budget)), game)
+    finite, spent = may_be_finite(key, game), CALLS
+    check_play(game, key, dead_ends=finite)
+    if finite:
         fan = game.num_actions * exact_outcomes(game)
         limit = int(max(1, min(1.5e6, 2**25 / rules.state_size(game), budget / 4 / fan)))
         with contextlib.suppress(TooLarge):
-            solution = _exactly(game, finite_form(game, max_states=limit), tolerance)
+            solution = _exactly(game, limit, tolerance, saves)
             return solution.replace(transitions=solution.transitions + spent)
         spent += limit * fan
-    (first, second), seen, spent = split(key, 2), traits(key, game), spent + CALLS
-    narrow = rules.num_features(game) <= MAX_DIMENSIONS and seen.continuous <= refine.MAX_CONTINUOUS
-    if narrow and not game.mover_view:
-        region = survey(first, game)
-        if refine.fits(region):
-            return refine.refine(second, game, region, tolerance, budget, spent)
+    effort, seen = Effort.of(game, full_draws(budget)), without_idle(game)
+    if _may_fit_a_grid(seen):
+        region = survey(seed.child(0), seen, effort, refine.blank_policy(seen))
         spent += region.transitions
-    return learn(second, game, seen.random, tolerance, budget, spent, checkpoint)
+        if may_hide(seen):
+            revealed, calls = with_hidden(seed.child(1), seen, region.seen.states)
+            spent += calls
+            if revealed is not seen and _may_fit_a_grid(seen := revealed):
+                region = survey(seed.child(0), seen, effort, refine.blank_policy(seen))
+                spent += region.transitions
+        if _may_fit_a_grid(seen) and refine.fits(region):
+            return refine.refine(seed.child(2), seen, region, tolerance, budget, spent, saves)
+    random = is_random(key, game)
+    return learn(split(key, 2)[1], seen, random, tolerance, budget, spent + CALLS, checkpoint)
 
 
-def _exactly(game: Game, reached: Any, tolerance: float) -> Solution:
-    solution = solve_reached(game, reached)
+def _may_fit_a_grid(game: Game) -> bool:
+    return rules.num_features(game) <= MAX_DIMENSIONS and not game.mover_view
+
+
+def _exactly(game: Game, limit: int | None, tolerance: float, saves: Any) -> Solution:
+    solution = solve_reached(game, finite_form(game, max_states=limit))
     history = {"error": np.array([solution.error]), "transitions": np.array([solution.transitions])}
     if solution.converged and solution.error > tolerance:
         solution = solution.replace(message="solved exactly, but rounding exceeds the tolerance")
     return solution.replace(converged=bool(solution.error <= tolerance), history=history)
-
-
-def _may_be_finite(key: Array, game: Game) -> bool:
-    """Few outcomes, and states that are integers or that repeat."""
-    if not exact_outcomes(game):
-        return False
-    leaves = jax.tree.leaves(batch.sample_on_host(key, game, 4096))
-    floats = [x.reshape(4096, -1) for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
-    return not floats or len(np.unique(np.concatenate(floats, 1), axis=0)) < 3000

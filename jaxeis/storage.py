@@ -1,6 +1,6 @@
 """Save and load with Orbax. Nothing is pickled, and loading runs no saved code.
 
-Format 1 is a folder with the arrays in `arrays/`, an Orbax checkpoint, and `jaxeis.json`, which
+A save is a folder with the arrays in `arrays/`, an Orbax checkpoint, and `jaxeis.json`, which
 holds the format's number, a SHA-256 of the contents, and the tree that the arrays fit into.
 """
 
@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,14 +29,18 @@ from . import (
     neighbors,
     neural,
     regress,
+    reveal,
     support,
     train,
     vaml,
 )
 from .core import Game, Solution
-from .struct import Struct, fields_of
+from .freeze import freeze
+from .programs import is_key, on_host
+from .struct import Struct, fields_of, static_fields
 
-FORMAT = 1
+VERSION = "0.2.0"  # raise it with each release: checkpoints compare traced code within one only
+FORMAT = 2
 INDEX = "jaxeis.json"
 
 # These names, and their classes' fields, are part of the format.
@@ -43,10 +48,10 @@ _CLASSES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (
         *(Solution, functions.Value, functions.Policy, functions.Lookahead, exact.Lookup),
-        *(lattice.Lattice, lattice.Surface, neighbors.Index, neighbors.Neighborhood),
+        *(lattice.Lattice, lattice.Knots, lattice.Surface, neighbors.Index, neighbors.Neighborhood),
         *(neural.Heads, train.Network, regress.Examples, data.Transitions),
         *(models.DiscreteGame, gaussian.GaussianGame, gaussian.Frame),
-        *(eis.EISState, vaml.VAMLState, vaml.FromQ, support.Supported),
+        *(eis.EISState, vaml.VAMLState, functions.FromQ, support.Supported, reveal.Revealed),
     )
 }
 
@@ -63,12 +68,16 @@ def is_plain(value: Any) -> bool:
 
 def _is_ours(value: Any) -> bool:
     known = _CLASSES.get(type(value).__name__) is type(value)
-    return known and all(is_plain(x) for _, x in getattr(value, "_layout", ((), ()))[1])
+    return known and all(is_plain(x) for _, x in _static(value))
+
+
+def _static(value: Any) -> list[tuple[str, Any]]:
+    return static_fields(value) if isinstance(value, Struct) else []
 
 
 def _signature(value: Any) -> list[Any]:
     """What must match for the caller's object to take saved arrays: a type, and plain settings."""
-    static = value._layout[1] if isinstance(value, Struct) else ()
+    static = _static(value)
     paths = [
         jax.tree_util.keystr(path) for path, x in jax.tree.leaves_with_path(value) if is_array(x)
     ]
@@ -77,14 +86,6 @@ def _signature(value: Any) -> list[Any]:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
-
-
-def on_host(array: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(array) if _is_key(array) else array)
-
-
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _encode(value: Any, arrays: list[np.ndarray], seen: dict[int, Any]) -> Any:
@@ -96,7 +97,7 @@ def _encode(value: Any, arrays: list[np.ndarray], seen: dict[int, Any]) -> Any:
     if is_array(value):
         if id(value) not in seen:
             kind = (
-                str(jax.random.key_impl(value)) if _is_key(value) else isinstance(value, jax.Array)
+                str(jax.random.key_impl(value)) if is_key(value) else isinstance(value, jax.Array)
             )
             seen[id(value)] = {"array": len(arrays), "device": kind}
             arrays.append(on_host(value))
@@ -108,7 +109,7 @@ def _encode(value: Any, arrays: list[np.ndarray], seen: dict[int, Any]) -> Any:
     if type(value) is dict and all(isinstance(name, str) for name in value):
         return {"dict": each(value.items())}
     if _is_ours(value) and isinstance(value, Struct):
-        traced, static = value._layout
+        traced, static = value._layout[0], _static(value)
         fields = each((name, getattr(value, name)) for name in traced)
         return {"class": type(value).__name__, "fields": fields, "static": each(static)}
     if _is_ours(value):
@@ -117,7 +118,7 @@ def _encode(value: Any, arrays: list[np.ndarray], seen: dict[int, Any]) -> Any:
     return {"yours": _signature(value), "leaves": leaves}
 
 
-def _within(value: Any) -> Iterator[Any]:
+def within(value: Any) -> Iterator[Any]:
     """An object, and everything that it holds."""
     yield value
     if isinstance(value, Struct):
@@ -126,7 +127,7 @@ def _within(value: Any) -> Iterator[Any]:
         children = jax.tree.leaves(value, is_leaf=lambda x: x is not value)
     for child in children:
         if child is not value:
-            yield from _within(child)
+            yield from within(child)
 
 
 def _decode(node: Any, arrays: list[np.ndarray], parts: Any) -> Any:
@@ -153,16 +154,16 @@ def _decode(node: Any, arrays: list[np.ndarray], parts: Any) -> Any:
         cls, fields = _CLASSES[node["class"]], each(node["fields"])
         if "static" not in node:
             return cls(**fields)
-        return cls._unflatten((tuple(fields), tuple(each(node["static"]).items())), fields.values())
+        layout = tuple(fields), tuple(each(node["static"]).items())
+        return cls._unflatten(layout, fields.values())
     saved = [_decode(x, arrays, parts) for x in node["leaves"]]
-    for part in _within(parts):
+    for part in within(parts):
         if type(part).__qualname__ == node["yours"][0] and _signature(part) == node["yours"]:
             leaves, structure = jax.tree.flatten(part)
             if isinstance(part, Game) and list(map(np.shape, leaves)) != list(map(np.shape, saved)):
                 continue
-            return jax.tree.unflatten(
-                structure, [saved.pop(0) if is_array(x) else x for x in leaves]
-            )
+            filled = structure.unflatten([saved.pop(0) if is_array(x) else x for x in leaves])
+            return freeze(filled) if isinstance(filled, Game) else filled
     name, settings, _ = node["yours"]
     raise CheckpointError(
         f"It needs the code of a matching {name} with {dict(settings)}. Pass that after the path, "
@@ -192,6 +193,24 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
+def _write_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    # Orbax reads a path as a pattern, so it is never given one of the user's.
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            _checkpointer().save(Path(scratch, "arrays"), arrays)
+        except ValueError as error:  # how TensorStore reports a full disk
+            raise OSError(f"Cannot write in {scratch}; is the disk full? {error}") from error
+        shutil.move(Path(scratch, "arrays"), folder)
+
+
+def _read_arrays(folder: Path) -> dict[str, np.ndarray]:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(folder, Path(scratch, "arrays"), copy_function=shutil.copyfile)
+        if not (copy / "manifest.ocdbt").exists():  # format 1, saved under a path with brackets
+            shutil.copytree(copy / "ocdbt.process_0", copy, dirs_exist_ok=True)
+        return _checkpointer().restore(copy)
+
+
 def save(path: str | os.PathLike[str], value: Any) -> None:
     """Save a `Solution`, a fitted model or a loop's state in a new folder.
 
@@ -208,7 +227,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
     try:
         # Orbax refuses empty arrays and empty trees.
         filled = {str(k): x for k, x in enumerate(arrays) if x.size} | {"format": np.array(FORMAT)}
-        _checkpointer().save(draft / "arrays", filled)
+        _write_arrays(draft / "arrays", filled)
         (draft / "arrays" / "commit_success.txt").write_text("")  # it names the local path
         files = sorted(x.relative_to(draft).as_posix() for x in draft.rglob("*") if x.is_file())
         index["files"] = files
@@ -236,7 +255,7 @@ def load(path: str | os.PathLike[str], *parts: Any) -> Any:
             )
         if _checksum(path, index) != index["sha256"]:
             raise CheckpointError("It is damaged: its contents do not match their checksum.")
-        stored = _checkpointer().restore(path / "arrays")
+        stored = _read_arrays(path / "arrays")
         arrays = [
             np.asarray(stored[str(k)] if all(shape) else np.zeros(shape), jnp.dtype(dtype))
             for k, (dtype, shape) in enumerate(index["arrays"])

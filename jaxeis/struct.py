@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_NOT_FIELDS = "_layout", "_cache", "_code"
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
@@ -54,7 +55,17 @@ class Struct:
 
 def fields_of(struct: Struct) -> dict[str, Any]:
     """Its traced and static fields. `_cache` is for what stays out of the pytree."""
-    return {name: x for name, x in vars(struct).items() if name not in ("_layout", "_cache")}
+    return {name: x for name, x in vars(struct).items() if name not in _NOT_FIELDS}
+
+
+def static_fields(struct: Struct) -> list[tuple[str, Any]]:
+    return [(name, x) for name, x in struct._layout[1] if name not in _NOT_FIELDS]
+
+
+def with_code(struct: Any, code: Any) -> Any:
+    """The struct with `code` as part of its pytree structure; see `freeze`."""
+    traced, static = struct._layout
+    return struct._unflatten((traced, (*static, ("_code", code))), _flatten(struct)[0])
 
 
 def _flatten(self: Any) -> tuple[list[Any], Any]:
@@ -114,7 +125,9 @@ def _convert(name: str, value: Any, annotation: Any) -> Any:
         numeric = all(isinstance(x, (numbers.Number, *_ARRAYS)) for x in jax.tree.leaves(value))
         nested = all(isinstance(x, (numbers.Number, list, *_ARRAYS)) for x in value)
         value = jnp.asarray(value) if numeric and nested else tuple(value)
-    return jax.tree.map(_leaf, value) if _is_traced(value) else value
+    # An object that needs no change is kept, so that an update in place, as NNX makes, is seen.
+    ready = all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    return jax.tree.map(_leaf, value) if _is_traced(value) and not ready else value
 
 
 def as_number(value: Any) -> Any:

@@ -14,7 +14,8 @@ from .core import Game, Solution, State, flatten, overrides
 from .data import Transitions, cleaned
 from .eis import EIS
 from .explore import UniformStates, only_live
-from .functions import Policy, Value, as_pytree, greedy_logits, policy_chances
+from .freeze import freeze
+from .functions import FromQ, Policy, Value, as_pytree
 from .gaussian import NeuralGaussian
 from .loop import add_count, drive, read_count
 from .losses import Loss, itervaml_loss, likelihood_loss, uncorrected_loss, vagram_loss, vaml_loss
@@ -36,22 +37,6 @@ __all__ = [
     "vagram_loss",
     "vaml_loss",
 ]
-
-
-class FromQ(Struct):
-    """The value and the policy of a fitted Q: greedy, or those of a fixed `policy`."""
-
-    q: Any
-    policy: Any = None
-
-    def __call__(self, game: Game, state: State) -> tuple[Array, Array]:
-        q, legal = self.q(game, state)[0], rules.legal(game, state)
-        if self.policy is None:
-            value = backup.best_value(q, legal, rules.maximizer(game, state))
-            return value[None], greedy_logits(game, state, q)
-        chances = policy_chances(game, self.policy, state)
-        chances /= chances.sum()
-        return jnp.where(legal, chances * q, 0).sum()[None], jnp.log(chances + 1e-30)
 
 
 class VAMLState(NamedTuple):
@@ -175,6 +160,7 @@ class IterVAML(Struct):
 
     def init(self, key: Array, game: Game, data: Transitions | None = None) -> VAMLState:
         """The state before the first iteration. With `data`, the simulator is never called."""
+        game = freeze(game, self.rewards)
         loop, data = self._closed(game), None if data is None else cleaned(game, data)
         if isinstance(self.model, TabularModel):
             loop = loop.replace(model=self.model.replace(states=self.model.size(game, data)))
@@ -246,6 +232,7 @@ class IterVAML(Struct):
         `regression_error` is its ‖ε_k‖, and `change` the move in the value. With data, `coverage`
         is the share of the legal actions that the log supports.
         """
+        game = freeze(game, self.rewards)
         return self._closed(game)._step(key, game, state)
 
     @jax.jit
@@ -314,6 +301,7 @@ class IterVAML(Struct):
         Data cannot vouch for a sup-norm error, so it is infinite, or NaN after a numerical fault.
         With a simulator, `estimate_error` gives one.
         """
+        game = freeze(game, self.rewards)
         learned = self._closed(game)._learned(state.fit)
         game = self._supported(game, state.behaviour)
         value, policy = Value(game, learned), Policy(game, learned)
@@ -333,6 +321,7 @@ class IterVAML(Struct):
 
         The solution's `model` is the fitted model, and its `transitions` counts the real ones.
         """
+        game = freeze(game, self.rewards)
         keys, loop = split(key, 2), self._closed(game)
         start = loop.init(keys[0], game, data)
         identity = loop.replace(mesh=None), game, start.data

@@ -1,0 +1,164 @@
+"""Find where play can lead, with walkers that follow the policy, wander, or climb outwards."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from . import backup, batch, rules
+from .core import Game, State, overrides
+from .functions import Lookahead, Policy, greedy_logits, policy_chances
+from .quadrature import Quadrature
+from .seeds import Seed, pick
+
+RECORDS = 32  # states kept from each walker
+FARTHEST = 1e-9  # the least reach of a state that a climber goes to
+WALKING_WIDTH = 4  # draws for a policy that looks ahead; it need only go to the right places
+
+
+class Visited(NamedTuple):
+    """N states.
+
+    Attributes:
+        states, live: [N]; `live` is False at an ending, and where features are not finite.
+        features: [N, D].
+        side: [N], True for a minimizer whom regressors keep apart.
+        start: [N], whether it came straight from `sample_state` or `initial_state`.
+        reach: [N], roughly the discounted chance that some play gets this far.
+        usual: [N], whether it is a start, or play that keeps to the policy came to it.
+    """
+
+    states: State
+    live: Any
+    features: Any
+    side: Any
+    start: Any
+    reach: Any
+    usual: Any
+
+
+class _Place(NamedTuple):
+    state: State
+    reach: Array
+    age: Array
+
+
+class _Walker(NamedTuple):
+    here: _Place
+    summit: _Place  # a climber's farthest place
+    height: Array
+    habit: Array  # the last random action
+    over: Array
+    longest: Array  # [2]: the moves of the longest episode that ended, and of any episode
+
+
+def calls_per_move(game: Game, policy: Any) -> int:
+    """Simulator calls for one move of one walker."""
+    ahead = isinstance(getattr(policy, "model", None), Lookahead)
+    return 1 + ahead * game.num_actions * backup.Branches.of(game, WALKING_WIDTH).count
+
+
+def _chances(game: Game, policy: Any, state: State, seed: Seed) -> Array:
+    if not (isinstance(policy, Policy) and isinstance(policy.model, Lookahead)):
+        return policy_chances(game, policy, state)
+
+    def value(state: State) -> Array:
+        return policy.model.model(policy.game, state)[0][0]
+
+    q = backup.action_values(game, value, state, seed, WALKING_WIDTH)
+    return jnp.exp(greedy_logits(game, state, q))
+
+
+def walk(
+    game: Game, policy: Any, seeds: Seed, stride: Array, guided: Array
+) -> tuple[Visited, Array]:
+    """RECORDS states from each of W walkers, one every `stride` moves; and the longest episode.
+
+    If `guided`, half the walkers follow the policy. A quarter mostly repeat a random action. The rest climb:
+    each tries random actions, and keeps those that take it farther along one feature. Some
+    wanderers and climbers meet boosted noise. The longest episode is infinite unless they end.
+
+    A stride of 0 gives starts and their successors instead, by turns, under boosted noise.
+    """
+    brief, count = stride == 0, len(seeds.low)
+    lanes, dimensions = np.arange(count, dtype=np.int32), rules.num_features(game)
+    follows, climbs = (lanes % 4 < 2) & guided, (lanes % 4 == 3) & ~brief
+    boost = jnp.where((lanes % 4 >= 2) & (lanes // 8 % 2 == 1) | brief, 1.0, 0.0)
+    axis = (seeds.bits(0)[0] % dimensions + lanes // 16) % dimensions
+    outward = (np.arange(dimensions)[None] == axis[:, None]) * (1 - 2 * (lanes // 4 % 2))[:, None]
+
+    def height(state: State, outward: Array) -> Array:
+        x = rules.features(game, state)
+        return jnp.where(jnp.isfinite(x).all(), (x * outward).sum(), jnp.nan)
+
+    def move(walker: _Walker, seed: Seed, wanted: Array, fresh: State, role: Any) -> _Walker:
+        (follows, climbs, boost, outward), (state, reach, age) = role, walker.here
+        legal = rules.legal(game, state)
+        keep = legal[walker.habit] & (seed.uniform(1) < jnp.where(climbs, 0.3, 0.9)) & (age > 0)
+        habit = jnp.where(keep, walker.habit, pick(legal.astype(float), seed.uniform(2)))
+        rule = Quadrature(1, False, boost)
+        action = jnp.where(follows & legal[wanted], wanted, habit)
+        after = rule.follow(game, state, action, rule.draw(game, seed.fork(3), jnp.int32(0)))
+        moved = _Place(after.state, reach * game.discount * jnp.minimum(after.weight, 1), age + 1)
+        begun = _Place(fresh, jnp.ones_like(reach), jnp.zeros_like(age))
+        here = backup.select(walker.over, begun, moved)
+        level, ended = height(here.state, outward), rules.terminal(game, here.state)
+        failed = ended | jnp.isnan(level) | ~rules.legal(game, here.state).any()
+        higher = walker.over | (~failed & (level >= walker.height) & (here.reach > FARTHEST))
+        summit = backup.select(higher, here, walker.summit)
+        # A climber may go down a little, as the way up may lie beyond.
+        returns = climbs & (failed | (seed.uniform(4) < 0.6))
+        # Others start again at random, so that they spread out about as the discount weighs time.
+        tired = brief & ~walker.over | (seed.uniform(4) < (1 - game.discount) / 3)
+        over = jnp.where(climbs, walker.over & failed, failed | tired)
+        ages = jnp.where(climbs, 0, here.age) * jnp.stack([ended, jnp.array(True)])
+        return _Walker(
+            backup.select(returns, summit, here),
+            summit,
+            jnp.where(higher, level, walker.height),
+            habit,
+            over,
+            jnp.maximum(walker.longest, ages),
+        )
+
+    def choose(states: State, seeds: Seed) -> Array:
+        def one(state: State, seed: Seed) -> Array:
+            return pick(_chances(game, policy, state, seed.fork(5)), seed.uniform(6))
+
+        return jax.vmap(one)(states, seeds)
+
+    def move_all(step: Array, walkers: _Walker) -> _Walker:
+        now = seeds.fork(step + 1)
+        fresh = rules.from_keys(game, now.fork(7).key())
+        if overrides(game, "sample_state") and overrides(game, "initial_state"):
+            first = rules.from_keys(game, now.fork(8).key(), initial=True)
+            fresh = backup.select(now.uniform(9) < 1 / 8, first, fresh)
+        wanted = jax.lax.cond(guided, choose, lambda *_: walkers.habit, walkers.here.state, now)
+        return jax.vmap(move)(walkers, now, wanted, fresh, (follows, climbs, boost, outward))
+
+    def record(walkers: _Walker, index: Array) -> tuple[_Walker, _Place]:
+        moves = jnp.maximum(stride, 1)
+        walkers = jax.lax.fori_loop(index * moves, (index + 1) * moves, move_all, walkers)
+        return walkers, backup.select(climbs, walkers.summit, walkers.here)
+
+    zeros, ages = jnp.zeros(count), jnp.zeros(count, jnp.int32)
+    nowhere = _Place(rules.blank_state(game, count), zeros, ages)
+    walkers = _Walker(nowhere, nowhere, zeros, ages, zeros == 0, jnp.stack([ages, ages], 1))
+    walkers, places = jax.lax.scan(record, walkers, jnp.arange(RECORDS, dtype=jnp.int32))
+    states, reach, age = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), places)
+    live, features, side = jax.vmap(lambda state: look(game, state))(states)
+    usual = (age == 0) | jnp.tile(follows, RECORDS)
+    ended, longest = walkers.longest.max(0).astype(float)
+    visited = Visited(states, live, features, side, age == 0, reach, usual)
+    return visited, jnp.where((ended > 0) & (2 * ended >= longest), longest, jnp.inf)
+
+
+def look(game: Game, state: State) -> tuple[Array, Array, Array]:
+    """Whether a state is live, its features [D], and its side."""
+    x, side = rules.features(game, state), ~rules.maximizer(game, state) & (rules.sides(game) == 2)
+    return ~rules.terminal(game, state) & jnp.isfinite(x).all(), x, side
+
+
+walk_on_host, look_on_host = batch.brief(walk), batch.brief(jax.vmap(look, (None, 0)))

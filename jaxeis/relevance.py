@@ -13,11 +13,12 @@ from .core import Game, State
 from .seeds import Seed
 
 
-def idle_leaves(game: Game) -> tuple[int, ...]:
+def idle_leaves(game: Game, policy: Callable[[State], Any] | None = None) -> tuple[int, ...]:
     """The indices of the state's pytree leaves that no value depends on, such as a step counter.
 
     They reach no reward, ending, mask, mover or probability, now or through later states. The
     proof is by dead code, so a leaf that is read to no effect, as in `0 * x`, is not listed.
+    What a fixed `policy`, a function of one state, reads also matters.
     """
     spec = rules.state_spec(game)
     count = len(jax.tree.leaves(spec))
@@ -28,7 +29,7 @@ def idle_leaves(game: Game) -> tuple[int, ...]:
         # The reward is NaN unless a `Choice`'s weights are sound, so it depends on them too.
         after = backup.simulate(game, state, action, Seed(word, word))
         view = rules.legal(game, state), rules.maximizer(game, state), rules.terminal(game, state)
-        return after.state, after.reward, after.weight, view
+        return after.state, after.reward, after.weight, view, policy(state) if policy else None
 
     program = jax.make_jaxpr(move)(spec, np.int32(0), np.uint32(0)).jaxpr
     always, matter = [True] * (len(program.outvars) - count), [False] * count

@@ -9,6 +9,7 @@ from jax import Array
 from scipy import sparse
 
 from .core import Game
+from .graph import avoid_dead_ends
 from .noise import Choice
 from .struct import as_number, is_concrete
 from .table import Table
@@ -19,13 +20,15 @@ class TabularGame(Game):
 
     Args:
         transitions: Probabilities [S, A, S]; a SciPy sparse matrix [S * A, S], whose row
-            s * A + a is action a in state s; or a list of A sparse matrices [S, S].
-        rewards: [S, A], the maximizer's.
+            s * A + a is action a in state s; or a list of A arrays [S, S], sparse or dense.
+        rewards: [S, A], the maximizer's. The mover's worst, -inf or inf, makes an action illegal.
         discount: In [0, 1].
         maximizer: Mask [S]. Default: an MDP.
         legal: Mask [S, A]. The entries of illegal actions are ignored.
         terminal: Mask [S]. The entries of terminal states are ignored.
-        initial: Probabilities [S] of starting in each state. Default: any live state.
+        initial: Probabilities [S] of starting in each state. Default: any live state. A dead end,
+            a live state with no legal action, is refused unless every start can avoid it. Then
+            the actions that risk it are illegal.
     """
 
     discount: float
@@ -50,21 +53,28 @@ class TabularGame(Game):
         maximizer = _mask(xp, "maximizer", maximizer, True, (states,))
         legal = _mask(xp, "legal", legal, True, (states, actions))
         terminal = _mask(xp, "terminal", terminal, False, (states,))
+        legal = legal & (rewards != xp.where(maximizer, -np.inf, np.inf)[:, None])
+        initial = ~terminal if initial is None else initial
+        initial = (np if is_concrete(initial) else jnp).asarray(initial, float)
+        if initial.shape != (states,) or (is_concrete(initial) and initial.min() < 0):
+            raise ValueError(f"initial must be {states} probabilities.")
         rows = _action_major(transitions, states, actions)
         if visible:
             inexact = [x.dtype for x in (rows, rewards) if x.dtype.kind == "f"]
             precision = max(np.finfo(dtype).eps for dtype in [float, *inexact]) / 2
-            table = Table.checked(rows, rewards.T, legal.T, maximizer, terminal, float(precision))
-            vars(self)["_cache"], rows, rewards = table, table.transitions, table.rewards.T
+            given = Table.checked(
+                rows, rewards.T, legal.T, maximizer, terminal, float(precision), dead_ends=True
+            )
+            table, rows, rewards = _playable(given, initial), given.transitions, given.rewards.T
+            vars(self)["_cache"] = given, table
+            if table.doomed is not None:
+                legal = legal & (table.legal & ~table.doomed).T
         if sparse.issparse(rows):
             starts, successors, chances = rows.indptr, rows.indices, rows.data
         else:
             starts = np.arange(states * actions + 1) * states
             successors, chances = np.tile(np.arange(states), states * actions), rows.ravel()
         branching = max(1, int(np.diff(starts).max()))
-        initial = xp.asarray(~terminal if initial is None else initial, float)
-        if initial.shape != (states,) or (visible and initial.min() < 0):
-            raise ValueError(f"initial must be {states} probabilities.")
         vars(self).update(
             discount=discount,
             num_actions=actions,
@@ -89,6 +99,10 @@ class TabularGame(Game):
 
     def table(self) -> Table:
         """The game on the host, with every digit that it was given with."""
+        return self._tables()[1]
+
+    def _tables(self) -> tuple[Table, Table]:
+        """The table as it was given, and without its dead ends."""
         if "_cache" in vars(self):
             return self._cache
         maximizer, legal, terminal = map(np.asarray, self.masks)
@@ -96,7 +110,10 @@ class TabularGame(Game):
         rows = sparse.csr_array(parts, shape=(legal.size, self.num_states))
         precision = float(np.finfo(self.rewards.dtype).eps) / 2
         rewards = np.asarray(self.rewards).T
-        return Table.checked(rows, rewards, legal.T, maximizer, terminal, precision)
+        given = Table.checked(
+            rows, rewards, legal.T, maximizer, terminal, precision, dead_ends=True
+        )
+        return given, _playable(given, self.initial)
 
     def replace(self, **fields: Any) -> Self:
         """A copy with some of the constructor's arguments changed."""
@@ -107,7 +124,7 @@ class TabularGame(Game):
             vars(copy).update(vars(self), discount=discount)
             copy._validate()
             return copy
-        given = _arguments(self.table()) | {"discount": self.discount, "initial": self.initial}
+        given = _arguments(self._tables()[0]) | {"discount": self.discount, "initial": self.initial}
         return type(self)(**given | fields)
 
     @classmethod
@@ -147,6 +164,12 @@ class TabularGame(Game):
         return jax.random.choice(key, self.num_states, p=self.initial).astype(jnp.int32)
 
 
+def _playable(table: Table, initial: Any) -> Table:
+    starts = np.asarray(initial) > 0 if is_concrete(initial) else ~table.terminal
+    fix = "pass `initial=` with no weight on it or on the states that cannot avoid it"
+    return avoid_dead_ends(table, starts, fix)
+
+
 def _arguments(table: Table) -> dict[str, Any]:
     actions, size = table.legal.shape
     return {
@@ -167,10 +190,13 @@ def _mask(xp: Any, name: str, given: Any, default: bool, shape: tuple[int, ...])
 
 def _action_major(transitions: Any, states: int, actions: int) -> Any:
     """Rows [A * S, S]: sparse, or dense if the numbers are traced."""
-    if isinstance(transitions, list | tuple) and sparse.issparse(transitions[0]):
+    listed = isinstance(transitions, list | tuple)
+    if listed and any(map(sparse.issparse, transitions)):
         if [matrix.shape for matrix in transitions] != [(states, states)] * actions:
             raise ValueError(f"transitions must be {actions} matrices of [{states}, {states}].")
-        return sparse.csr_array(sparse.vstack(transitions))
+        return sparse.csr_array(sparse.vstack(list(map(sparse.csr_array, transitions))))
+    if listed and [getattr(x, "shape", None) for x in transitions] == [(states, states)] * actions:
+        transitions = _by_state(transitions)
     if not sparse.issparse(transitions):
         transitions = (np if is_concrete(transitions) else jnp).asarray(transitions)
     shapes = [(states, actions, states), (states * actions, states)]
@@ -182,3 +208,18 @@ def _action_major(transitions: Any, states: int, actions: int) -> Any:
     rows = transitions.reshape(shapes[1])
     order = np.arange(states * actions).reshape(states, actions).T.ravel()
     return (sparse.csr_array(rows) if is_concrete(rows) else rows)[order]
+
+
+def _by_state(matrices: Any) -> Any:
+    """Probabilities [S, A, S] from A dense arrays [S, S], unless they may be S arrays [A, S]."""
+    visible = is_concrete(matrices)
+    stacked = (np if visible else jnp).asarray(matrices)
+    swapped = stacked.swapaxes(0, 1)
+    agree = visible and np.array_equal(stacked, swapped, equal_nan=True)
+    if stacked.shape == swapped.shape and len(stacked) > 1 and not agree:
+        raise ValueError(
+            f"transitions is a list of {len(stacked)} arrays, and there are as many states as "
+            "actions. If it has one for each action, pass np.stack(transitions, axis=1); if one "
+            "for each state, pass np.stack(transitions)."
+        )
+    return swapped

@@ -8,7 +8,7 @@ import jaxeis
 from jaxeis import TabularGame, games, value_iteration
 
 from . import oracles
-from .small import Dense
+from .small import Dense, maze
 
 
 def values(game, **options):
@@ -202,3 +202,108 @@ def test_bundled_tables():
     assert games.four_rooms().num_states == 104
     found, solution = values(games.garnet(1, 2000, two_players=True))
     assert 0 < found.min() < found.max() < 10 and solution.error < 1e-5
+
+
+def trap(**options):
+    """0 earns 1 and stays, or earns 50 and risks 1, which leads only to the dead end 2."""
+    p = np.zeros((3, 2, 3))
+    p[0], p[1, :, 2] = [[1, 0, 0], [0.99, 0.01, 0]], 1
+    return TabularGame(p, [[1, 50], [5, 5], [0, 0]], 0.9, legal=[[1, 1], [1, 1], [0, 0]], **options)
+
+
+def test_a_table_avoids_its_dead_end():
+    game = trap(initial=[1, 0, 0])
+    assert game.legal(0).tolist() == [True, False]
+    for same in game, jax.device_put(game), game.replace(initial=[1, 0, 0]):
+        found, solution = values(same)
+        np.testing.assert_allclose(found, [10, np.nan, np.nan], rtol=1e-6)
+        assert solution.action([0, 1, 2]).tolist() == [0, -1, -1]
+    np.testing.assert_allclose(values(game, policy=solution)[0], found, rtol=1e-6)
+    assert values(game.replace(terminal=[0, 0, 1]))[0][0] == pytest.approx(50.045 / 0.109)
+    with pytest.raises(ValueError, match="risks a dead end"):
+        value_iteration(game, policy=np.array([1, 0, 0]))
+    for options, words in [
+        ({}, "State 2 is not terminal.*initial="),
+        ({"initial": [0.5, 0.5, 0]}, "State 2 .* from the start 1"),
+        ({"initial": [1, 0, 0], "maximizer": [0, 1, 1]}, "State 2 .* opponent .* state 0"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            trap(**options)
+
+
+def test_an_enumerated_game_avoids_its_dead_end():
+    paths = {0: [(5, 1), (1, 50)], 1: [(2, 5)], 2: [(2, 0)]}
+    game = maze(paths, 1, illegal=2)
+    solution = value_iteration(game, starts=[0, 2])
+    np.testing.assert_array_equal(solution.value([0, 1, 2, 5]), [1, np.nan, np.nan, 0])
+    assert solution.action([0, 1, 2]).tolist() == [0, -1, -1]
+    for refused, starts, words in [
+        (game, None, "State 2 .* from the start 1"),
+        (game, 2, "State 2 .* can start there"),
+        (maze(paths, 1, minimizers=[0], illegal=2), 0, "State 2 .* opponent"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            value_iteration(refused, starts=starts)
+
+
+@pytest.mark.parametrize("row", [[0, 0], [0.5, 0.5], [np.nan, 7]])
+def test_the_movers_worst_reward_is_an_illegal_action(row):
+    p, r = [[[0.5, 0.5], [0, 1]], [[0, 1], row]], np.array([[5, 10], [-1, -np.inf]])
+    for sign in 1, -1:
+        game = TabularGame(p, sign * r, 0.95, maximizer=[sign > 0] * 2)
+        np.testing.assert_allclose(sign * values(game)[0], [-8.5714286, -20], atol=1e-5)
+    with pytest.raises(ValueError, match="state 1, action 1"):
+        TabularGame(p, -r, 0.95)
+
+
+def test_a_list_of_dense_arrays():
+    p, r, discount = forest()
+    by_action = [p[:, 0], p[:, 1]]
+    for given in (
+        by_action,
+        tuple(map(jnp.array, by_action)),
+        [p[:, 0], sparse.csr_array(p[:, 1])],
+        list(p),
+    ):
+        found, _ = values(TabularGame(given, r, discount))
+        np.testing.assert_allclose(found, [26.244, 29.484, 33.484], atol=1e-4)
+    square, r = np.eye(2)[[[1, 1], [0, 0]]], [[0, 0], [1, 1]]
+    with pytest.raises(ValueError, match=r"axis=1.*np.stack\(transitions\)"):
+        TabularGame(list(square), r, 0.5)
+    assert values(TabularGame(square.tolist(), r, 0.5))[0][0] == pytest.approx(2 / 3)
+    assert values(TabularGame(list(np.eye(2)[[[0, 1], [1, 0]]]), r, 0.5))[0][0] == pytest.approx(1)
+
+
+class Counted(jaxeis.Game):
+    """The state is (moves so far, cell). Action 1 steps right, and pays 1, until cell 3."""
+
+    discount: float = 0.5
+    num_actions = 2
+    noise = None
+
+    def step(self, state, action, noise):
+        return (self.tick(state[0]), state[1] + action), action
+
+    def tick(self, count):
+        return count + 1
+
+    def terminal(self, state):
+        return state[1] == 3
+
+    def initial_state(self, key):
+        return 0, 0
+
+
+def test_a_counter_that_cannot_matter_is_ignored(tmp_path):
+    jaxeis.save(tmp_path / "saved", value_iteration(Counted(), max_states=4))
+    solution = jaxeis.load(tmp_path / "saved", Counted())
+    assert solution.value((np.array([0, 70, 9]), np.array([0, 0, 2]))).tolist() == [1.75, 1.75, 1]
+
+
+def test_a_counter_matters_to_a_policy_that_reads_it():
+    class Parity(Counted):
+        def tick(self, count):
+            return 1 - count
+
+    solution = value_iteration(Parity(), policy=lambda state: jnp.eye(2)[state[0]])
+    assert solution.value((0, 0)) == 1 / 2 + 1 / 8 + 1 / 32

@@ -5,6 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pgx
 import pytest
+from flax import struct
+from gymnasium import wrappers
+from gymnasium.envs.toy_text import FrozenLakeEnv
+from gymnax.environments import environment, spaces
+from gymnax.wrappers import purerl
 
 import jaxeis
 from jaxeis import rules
@@ -131,3 +136,149 @@ def test_gymnasium_replays(name):
 def test_gymnasium_needs_a_table():
     with pytest.raises(TypeError, match="no transition table"):
         jaxeis.from_gymnasium(gymnasium.make("CartPole-v1"))
+
+
+def lake_value(env):
+    return jaxeis.value_iteration(jaxeis.from_gymnasium(env, 1.0)).value(0)
+
+
+def test_gymnasium_reward_wrappers_apply_in_order_to_each_outcome():
+    lake = wrappers.FlattenObservation(
+        wrappers.RecordEpisodeStatistics(gymnasium.make("FrozenLake-v1"))
+    )
+    larger = wrappers.TransformReward(lake, lambda reward: 5 * reward**2)
+    assert lake_value(larger) == pytest.approx(5 * 14 / 17)
+    assert lake_value(wrappers.ClipReward(larger, 0, 2)) == pytest.approx(2 * 14 / 17)
+
+
+def test_gymnasium_wrappers_that_change_the_problem_are_refused():
+    class Hurried(wrappers.TimeLimit):
+        def step(self, action):
+            return super().step(0)
+
+    lake, rng = gymnasium.make("FrozenLake-v1"), np.random.default_rng(0)
+    for env in (
+        wrappers.StickyAction(lake, 0.5),
+        wrappers.NormalizeReward(lake),
+        wrappers.TransformAction(lake, lambda action: 3 - action, lake.action_space),
+        wrappers.TransformReward(lake, lambda reward: reward + rng.normal()),
+        Hurried(lake, 5),
+    ):
+        with pytest.raises(ValueError, match=type(env).__name__):
+            jaxeis.from_gymnasium(wrappers.TimeLimit(env, 9))
+    with pytest.raises(ValueError, match="fickle_passenger"):
+        jaxeis.from_gymnasium(gymnasium.make("Taxi-v4", fickle_passenger=True))
+
+
+def test_a_gymnasium_step_must_follow_the_table():
+    class Bonus(FrozenLakeEnv):  # at a goal that random play all but never finds
+        def step(self, action):
+            state, reward, *rest = super().step(action)
+            return state, 10 * reward, *rest
+
+    class Grippy(FrozenLakeEnv):  # only outcomes that the table lists, but not by its odds
+        def step(self, action):
+            _, self.s, reward, ended = self.P[self.s][action][-1]
+            return self.s, reward, ended, False, {}
+
+    for env in Bonus(map_name="8x8"), Grippy():
+        with pytest.raises(ValueError, match=f"{type(env).__name__} does not follow its table"):
+            jaxeis.from_gymnasium(env)
+
+
+def test_a_faithful_gymnasium_step_is_tried_on_a_silent_copy():
+    class Logged(FrozenLakeEnv):
+        def step(self, action):
+            self.log.append(action)
+            return super().step(action)
+
+        def render(self):
+            pytest.fail("rendered")
+
+    env = Logged()
+    env.reset(seed=1)
+    env.log, env.render_mode, env.window_surface = [], "human", (x for x in ())  # has no copy
+    stream = env.np_random.bit_generator.state
+    assert lake_value(env) == pytest.approx(14 / 17)
+    assert (env.log, env.s, env.np_random.bit_generator.state) == ([], 0, stream)
+
+
+@struct.dataclass
+class Place:
+    time: int
+    cell: int
+
+
+class Corridor(environment.Environment):
+    """Action 1 steps right and pays 1. Only `step_env` says that cell 3 is the end."""
+
+    def step_env(self, key, state, action, params):
+        after = Place(state.time + 1, state.cell + action)
+        return after.cell, after, 1.0 * action, self.over(after, params), {}
+
+    def over(self, state, params):
+        return state.cell == 3
+
+    def reset_env(self, key, params):
+        return 0, Place(0, 0)
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+
+class TimedCorridor(Corridor):
+    def over(self, state, params):  # as before gymnax 1
+        return jnp.logical_or(state.cell == 3, state.time >= params.max_steps_in_episode)
+
+
+class MarkedCorridor(TimedCorridor):
+    is_terminal = TimedCorridor.over
+
+
+@pytest.mark.parametrize("kind", [Corridor, TimedCorridor, MarkedCorridor])
+def test_a_finite_gymnax_task_is_solved_exactly(key, kind):
+    env = purerl.LogWrapper(purerl.FlattenObservationWrapper(kind()))
+    game = jaxeis.from_gymnax(env, environment.EnvParams(2), 0.5)
+    solution = jaxeis.value_iteration(game, max_states=4)
+    assert solution.value(game.initial_state(key)) == 1.75
+    if kind is MarkedCorridor:
+        assert game.terminal(Place(0, 3)) and solution.value(Place(50, 2)) == 1
+
+
+@pytest.mark.skipif("FrozenLake-misc" not in GYMNAX, reason="needs gymnax 1")
+def test_gymnax_lake_without_slipping(key):
+    game = jaxeis.from_gymnax(*gymnax.make("FrozenLake-misc", is_slippery=False))
+    start = game.initial_state(key)
+    assert jaxeis.value_iteration(game, max_states=16).value(start) == pytest.approx(0.99**5)
+    assert game.terminal(start.replace(position=5))
+
+
+@pytest.mark.parametrize(
+    ("name", "clocked"), [("SimpleBandit-bsuite", True), ("Pendulum-v1", False)]
+)
+def test_only_a_one_step_task_ends_by_the_clock(key, name, clocked):
+    game = jaxeis.from_gymnax(*gymnax.make(name))
+    start = game.initial_state(key)
+    assert not game.terminal(start) and game.terminal(start.replace(time=1)) == clocked
+    ends = jax.jit(
+        lambda game, time: rules.varies(lambda t: game.terminal(start.replace(time=t)), time)
+    )
+    assert ends(game, jnp.int32(0)) == clocked
+
+
+def test_a_replaced_gymnax_step_or_reset_is_refused():
+    class Doubled(MarkedCorridor):
+        def step(self, *arguments):
+            raise AssertionError
+
+    class Restarted(purerl.LogWrapper):
+        def reset(self, *arguments):
+            raise AssertionError
+
+    cart, params = gymnax.make("CartPole-v1")
+    sticky = (
+        [purerl.StickyActionWrapper(cart, 0.9)] if hasattr(purerl, "StickyActionWrapper") else []
+    )
+    for env in Doubled(), Restarted(cart), *sticky:
+        with pytest.raises(ValueError, match=f"{type(env).__name__} replaces"):
+            jaxeis.from_gymnax(purerl.LogWrapper(env), params)

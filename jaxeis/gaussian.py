@@ -83,7 +83,7 @@ class GaussianGame(Learned):
         output = network(jnp.concatenate([self._inputs(state), 2 * chosen])).reshape(
             frame.low.shape
         )
-        spread = jnp.exp(jnp.clip(jnp.tensordot(chosen, spreads, 1), -6, 2))
+        spread = jnp.exp(jnp.clip(jnp.tensordot(chosen, spreads, 1, precision="highest"), -6, 2))
         mean = frame.slope * flatten(state)[None] + frame.offset + frame.scale * output
         return batch.pick_row(mean, side), batch.pick_row(frame.scale * spread, side)
 

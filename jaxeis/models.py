@@ -212,8 +212,9 @@ class LowRankModel(TabularModel):
 
         def improve(_: int, factors: Any) -> Any:
             mix, bases = factors
-            ratio = rows / (mix @ bases + 1e-20)
-            return normal(mix * (ratio @ bases.T), 1e-6), normal(bases * (mix.T @ ratio), 1e-6)
+            with jax.default_matmul_precision("highest"):  # a GPU's default is TF32
+                ratio = rows / (mix @ bases + 1e-20)
+                return normal(mix * (ratio @ bases.T), 1e-6), normal(bases * (mix.T @ ratio), 1e-6)
 
         start = normal(jnp.ones((len(rows), self.rank))), normal(bases)
         mix, bases = jax.lax.fori_loop(0, 100, improve, start)

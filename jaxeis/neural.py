@@ -1,5 +1,6 @@
 """Neural regression of values and policies."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,7 +14,9 @@ from .lattice import view
 from .regress import Examples, moments, standardiser, viewed
 from .seeds import Seed, split
 from .struct import Struct, check_count, check_range
-from .train import Network, descend
+from .train import EXAMPLES, Network, descend
+
+CALIBRATION = 8192  # examples at most for BatchNorm's statistics: a 1% error, in bounded memory
 
 
 class Neural(Struct):
@@ -24,7 +27,8 @@ class Neural(Struct):
 
     Attributes:
         network: Your own `flax.nnx.Module`, from one feature vector to (value, logits), or to a
-            value alone. Each player gets a copy, unless the game has `mover_view`.
+            value alone. Each player gets a copy, unless the game has `mover_view`. BatchNorm
+            trains on each minibatch's statistics, and then keeps those of the fit's examples.
         optimizer: Your own Optax optimiser, restarted for each fit. Reuse one object: equal
             optimisers compare unequal, and recompile.
         hidden: The layer sizes of the default network, one perceptron for each head.
@@ -78,7 +82,8 @@ class Neural(Struct):
 
         def loss(params: Any, rows: Array, _: Seed) -> Array:
             heads = with_params(params)
-            guess, logits = jax.vmap(lambda *row: heads.raw(game, *row))(side[rows], x[rows])
+            raw = functools.partial(heads.raw, game, training=True)
+            guess, logits = jax.vmap(raw, axis_name=EXAMPLES)(side[rows], x[rows])
             total = (weights[rows] * (guess - targets[rows]) ** 2).mean()
             if examples.policy is None:
                 return total
@@ -89,7 +94,10 @@ class Neural(Struct):
 
         params = descend(key, loss, [net.params for net in model.networks], len(x), self)
         ones = jnp.ones_like(model.mean)
-        return with_params(params).replace(mean=mean * ones, scale=scale * ones)
+        if len(x) > CALIBRATION:  # at random, since examples may come in order
+            x = x[Seed.of(key).bits(jnp.arange(CALIBRATION)) % len(x)]
+        networks = tuple(net.calibrated(x) for net in with_params(params).networks)
+        return model.replace(networks=networks, mean=mean * ones, scale=scale * ones)
 
 
 class Heads(Struct):
@@ -105,7 +113,7 @@ class Heads(Struct):
     def standardise(self, x: Array) -> Array:
         return (x - self.shift) * self.factor
 
-    def raw(self, game: Game, side: Array, x: Array) -> tuple[Array, Array]:
+    def raw(self, game: Game, side: Array, x: Array, training: bool = False) -> tuple[Array, Array]:
         """Standardised values [K] and logits [A], at standardised features."""
         flat = jnp.zeros(game.num_actions)
         if not self.users:
@@ -113,7 +121,7 @@ class Heads(Struct):
                 x = jnp.append(x, jnp.where(side, -1, 1).astype(x.dtype))
             outputs = [network(x) for network in self.networks]
             return outputs[0], outputs[1] if len(outputs) == 2 else flat
-        outputs = [network(x) for network in self.networks]
+        outputs = [network(x, training) for network in self.networks]
         output = jax.tree.map(lambda a, b: jnp.where(side, b, a), outputs[0], outputs[-1])
         values, logits = output if isinstance(output, tuple) else (output, flat)
         if values.size != self.mean.size or logits.size != flat.size:

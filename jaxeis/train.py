@@ -15,6 +15,8 @@ from .struct import Struct
 
 # Flax and Optax are imported where they are used: together they would double the import time.
 
+EXAMPLES = "examples"  # the name of the mapped axis over which BatchNorm takes its statistics
+
 
 def descend(
     key: Array,
@@ -26,7 +28,8 @@ def descend(
     """Minimise `loss(params, row indices, seed)`.
 
     `settings` has `steps`, `batch_size`, `optimizer` and `learning_rate`. Without an optimiser,
-    Adam warms up and then decays to 0, so that each fit ends without minibatch noise.
+    Adam warms up and then decays to 0, so that each fit ends without minibatch noise. An optimiser
+    that asks for the loss, as a line search does, gets that of the minibatch.
     """
     import optax
 
@@ -34,6 +37,7 @@ def descend(
     if optimizer is None:
         shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 10, steps + 1)
         optimizer = optax.adam(lambda step: settings.learning_rate * shape(step), b2=0.99)
+    optimizer = optax.with_extra_args_support(optimizer)
 
     def update(carry: Any, seed: Seed) -> tuple[Any, None]:
         params, memory = carry
@@ -41,8 +45,15 @@ def descend(
         if settings.batch_size < rows:
             bits = seed.bits(jnp.arange(settings.batch_size))
             chosen = (bits % rows).astype(jnp.int32)
-        gradient = jax.grad(loss)(params, chosen, seed.child(0))
-        updates, memory = optimizer.update(gradient, memory, params)
+        draws = seed.child(0)
+
+        def value_fn(params: Any) -> Array:
+            return loss(params, chosen, draws)
+
+        value, grad = jax.value_and_grad(value_fn)(params)
+        updates, memory = optimizer.update(
+            grad, memory, params, value=value, grad=grad, value_fn=value_fn
+        )
         return (optax.apply_updates(params, updates), memory), None
 
     seeds = Seed.of(key).child(jnp.arange(steps))
@@ -91,14 +102,40 @@ class Network(Struct):
         last = map(jnp.zeros_like, params[-2:])
         return Network((*params[:-2], *last), (), "linear" if linear else "silu")
 
-    def __call__(self, x: Array) -> Any:
+    def __call__(self, x: Array, training: bool = False) -> Any:
+        """The output at one input. In `training`, call it under a `vmap` named `EXAMPLES`."""
         if isinstance(self.form, _Form):
-            from flax import nnx
-
-            states = jax.tree.unflatten(self.form.structure, self.params + self.fixed)
-            return nnx.merge(self.form.graph, *states)(x)
+            return self._module(training)(x)
         for layer, (kernel, bias) in enumerate(
             zip(self.params[::2], self.params[1::2], strict=True)
         ):
-            x = (jax.nn.silu(x) if layer and self.form == "silu" else x) @ kernel + bias
+            x = jax.nn.silu(x) if layer and self.form == "silu" else x
+            x = jnp.matmul(x, kernel, precision="highest") + bias  # a GPU's default is TF32
         return x
+
+    def calibrated(self, inputs: Array) -> "Network":
+        """The network whose BatchNorm layers hold the statistics of inputs [N, D]."""
+        if not isinstance(self.form, _Form):
+            return self
+        from flax import nnx
+
+        if not any(isinstance(x, nnx.BatchNorm) for _, x in nnx.iter_graph(self._module(False))):
+            return self
+
+        def statistics(x: Array) -> tuple[Array, ...]:
+            module = self._module(training=True)
+            module(x)
+            states = nnx.split(module, nnx.Param, ...)[1:]
+            return tuple(jax.tree.leaves(states)[len(self.params) :])
+
+        return self.replace(fixed=jax.vmap(statistics, out_axes=None, axis_name=EXAMPLES)(inputs))
+
+    def _module(self, training: bool) -> Any:
+        from flax import nnx
+
+        states = jax.tree.unflatten(self.form.structure, self.params + self.fixed)
+        module = nnx.merge(self.form.graph, *states)
+        if training:  # with no momentum, a call leaves this batch's statistics in the module
+            settings = {"use_running_average": False, "axis_name": EXAMPLES, "momentum": 0.0}
+            module.set_attributes(nnx.BatchNorm, raise_if_not_found=False, **settings)
+        return module

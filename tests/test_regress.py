@@ -124,3 +124,54 @@ def test_neighbours_among_duplicates_and_at_nan():
 def test_distances_do_not_cancel():
     points = np.array([[10000, 0, 1], [10001, 0, 1], [10002, 0, 1.0]])
     assert fit(jaxeis.NearestNeighbors(1), points, np.arange(3.0))[0]([10001.9, 0, 1]) == 2
+
+
+@pytest.mark.parametrize("count", [4000, 12_000])
+def test_batch_norm_keeps_the_examples_statistics(count):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Normed(nnx.Module):
+        """Its features are useless until they are normalised."""
+
+        def __init__(self):
+            rngs = nnx.Rngs(0)
+            self.norm, self.last = nnx.BatchNorm(2, rngs=rngs), nnx.Linear(2, 1, rngs=rngs)
+
+        def __call__(self, x):
+            return self.last(jnp.tanh(self.norm(50 + 7 * x) / 10))[0] * 10
+
+    points = np.sort(np.random.default_rng(0).uniform(-1, 1, (count, 3)), 0)
+    value, _ = fit(jaxeis.Neural(Normed(), learning_rate=0.05), points, points[:, 0])
+    assert abs(value(points) - points[:, 0]).max() < 0.1
+    np.testing.assert_allclose(value.model.networks[0].fixed, [[50, 50], [49, 49]], rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "batch_size"),
+    [
+        (optax.lbfgs(), 4000),
+        pytest.param(optax.lbfgs(), 128, marks=pytest.mark.slow),
+        (optax.chain(optax.adam(0.03), optax.contrib.reduce_on_plateau(0.5, 20)), 128),
+    ],
+)
+def test_optimisers_that_need_the_loss(optimizer, batch_size):
+    regressor = jaxeis.Neural(optimizer=optimizer, hidden=(8,), batch_size=batch_size)
+    value, _ = fit(regressor, POINTS, POINTS[:, 1] ** 2)
+    assert abs(value(POINTS) - POINTS[:, 1] ** 2).mean() < 0.05
+
+
+def test_our_own_products_ask_for_full_precision(key):
+    examples = Examples(POINTS, POINTS[:, :1], np.ones((4000, 1)), None)
+    cells, game = np.arange(8) % 4, jaxeis.LoggedGame(POINTS, 1, 0.5)
+    real = jaxeis.Transitions(
+        POINTS, np.zeros(4000, int), POINTS[:, 0], POINTS, np.zeros(4000, bool)
+    )
+    whole = jaxeis.Transitions(cells, 0 * cells, 1.0 * cells, cells, cells < 0)
+    for function, *arguments in [
+        (_fit, jaxeis.Neural(), Plane(), examples),
+        (jaxeis.NeuralGaussian().init, key, game, real),
+        (jaxeis.LowRankModel(2, states=4).init, key, jaxeis.LoggedGame(cells, 1, 0.5), whole),
+    ]:
+        lines = jax.jit(function).lower(*arguments).as_text().splitlines()
+        products = [line for line in lines if "dot_general" in line]
+        assert products and all("HIGHEST" in line for line in products)

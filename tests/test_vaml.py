@@ -54,20 +54,28 @@ def test_the_default_loss_is_unbiased():
 
 
 @pytest.mark.parametrize(
-    "model", [TabularModel(), LowRankModel(STATES), None], ids=["table", "full-rank", "none"]
+    "model",
+    [TabularModel(learning_rate=0.1), LowRankModel(STATES), None],
+    ids=["table", "full-rank", "none"],
 )
 def test_full_capacity_reproduces_value_iteration(key, model):
     tables = *_, legal, terminal = oracles.random_tables(0, STATES, ACTIONS)
     data, counts = logged(tables, 40)
     kept = legal[data.state, data.action] & ~terminal[data.state]
     data = Transitions(*(x[kept] for x in data[:4]), terminal[data.next_state][kept])
-    solution = IterVAML(model, holdout=0, dyna=0.5).run(key, jaxeis.TabularGame(*tables), 30, data)
-    optimal = oracles.iterate((counts, *tables[1:]))[1]
-    np.testing.assert_allclose(solution.value(np.arange(STATES)), optimal, atol=0.02)
+    loop, game = IterVAML(model, holdout=0, dyna=0.5), jaxeis.TabularGame(*tables)
+    state, rng = loop.init(key, game, data), np.random.default_rng(0)
+    if model:  # the first fit is already right, which would leave the refits nothing to do
+        wrong = tuple(jnp.asarray(rng.normal(size=x.shape)) for x in state.model.params)
+        state = state._replace(model=state.model.replace(params=wrong))
+    for step_key in jax.random.split(key, 30):
+        state, _ = loop.step(step_key, game, state)
+    solution, optimal = loop.solution(game, state), oracles.iterate((counts, *tables[1:]))[1]
+    np.testing.assert_allclose(solution.value(np.arange(STATES)), optimal, atol=0.005)
     assert solution.transitions == kept.sum() and solution.error == np.inf
-    if isinstance(model, TabularModel) and not isinstance(model, LowRankModel):
+    if model:
         in_model = jaxeis.value_iteration(solution.model).value(np.arange(STATES))
-        np.testing.assert_allclose(in_model, optimal, atol=0.02)
+        np.testing.assert_allclose(in_model, optimal, atol=0.005)
 
 
 def model_errors(key, loop, tables, data, iterations):
@@ -82,27 +90,21 @@ def model_errors(key, loop, tables, data, iterations):
 
 
 @pytest.mark.slow
-def test_theorem_2_and_the_gain_over_likelihood(key):
+def test_theorem_2s_errors_are_small_and_likelihood_loses(key):
+    """The theorem's bound holds for any model at all, so the errors in it are what is tested."""
     tables = p, r, discount, *_ = mdp(1)
-    data, game, optimal = (
-        logged(tables, 200)[0],
-        jaxeis.TabularGame(*tables),
-        oracles.iterate(tables)[1],
-    )
-    loop, worst, iterations = IterVAML(LowRankModel(2)), 0, 25
-    for state, values, learned, errors in model_errors(key, loop, tables, data, iterations):
+    (data, counts), game = logged(tables, 200), jaxeis.TabularGame(*tables)
+    loop, iterations = IterVAML(LowRankModel(2), holdout=0), 25
+    for state, values, learned, _ in model_errors(key, loop, tables, data, iterations):
         q = np.asarray(jax.vmap(lambda s, fit=state.fit: fit(game, s)[0])(jnp.arange(STATES)))
-        worst = max(
-            worst, abs(q - r - discount * learned @ values).max() + discount * abs(errors).max()
-        )
-    solution = loop.solution(game, state)
-    loss = optimal - oracles.policy_value(
-        p, r, discount, np.asarray(solution.policy(np.arange(STATES)))
-    )
-    # In sup norm, the concentrability coefficient is 1.
-    assert loss.max() <= 2 * discount / (1 - discount) ** 2 * (worst + 2 * discount**iterations)
+        assert abs(q - r - discount * learned @ values).max() < 1e-5  # the regression error
+    # Two shared distributions cannot match the data's rows, but can match their mean values.
+    assert abs(counts - learned).max() > 0.2 and abs((counts - learned) @ values).max() < 0.01
+    solution, optimal = loop.solution(game, state), oracles.iterate(tables)[1]
+    earned = oracles.policy_value(p, r, discount, np.asarray(solution.policy(np.arange(STATES))))
     error = abs(solution.value(np.arange(STATES)) - optimal).max()
-    assert error <= (worst + discount**iterations) / (1 - discount)
+    from_sampling = abs(oracles.iterate((counts, *tables[1:]))[1] - optimal).max()
+    assert (optimal - earned).max() < 0.01 and error < from_sampling + 0.01
     likelihood = loop.replace(loss="likelihood").run(key, game, iterations, data)
     assert error < abs(likelihood.value(np.arange(STATES)) - optimal).max() / 2
     assert likelihood.history.keys() >= {"model_error", "regression_error"}

@@ -60,7 +60,9 @@ class TabularGame(Game):
             raise ValueError(f"initial must be {states} probabilities.")
         rows = _action_major(transitions, states, actions)
         if visible:
-            inexact = [x.dtype for x in (rows, rewards) if x.dtype.kind == "f"]
+            parts = transitions if isinstance(transitions, list | tuple) else ()
+            arrays = (x for x in (rows, rewards, *parts) if hasattr(x, "dtype"))
+            inexact = [x.dtype for x in arrays if x.dtype.kind == "f"]
             precision = max(np.finfo(dtype).eps for dtype in [float, *inexact]) / 2
             given = Table.checked(
                 rows, rewards.T, legal.T, maximizer, terminal, float(precision), dead_ends=True

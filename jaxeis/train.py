@@ -115,18 +115,16 @@ class Network(Struct):
 
     def calibrated(self, inputs: Array) -> "Network":
         """The network whose BatchNorm layers hold the statistics of inputs [N, D]."""
-        if not isinstance(self.form, _Form):
+        if not isinstance(self.form, _Form) or not _batch_norms(self._module(training=False)):
             return self
         from flax import nnx
-
-        if not any(isinstance(x, nnx.BatchNorm) for _, x in nnx.iter_graph(self._module(False))):
-            return self
 
         def statistics(x: Array) -> tuple[Array, ...]:
             module = self._module(training=True)
             module(x)
             states = nnx.split(module, nnx.Param, ...)[1:]
-            return tuple(jax.tree.leaves(states)[len(self.params) :])
+            fixed = jax.tree.leaves(states)[len(self.params) :]
+            return tuple(x.astype(old.dtype) for x, old in zip(fixed, self.fixed, strict=True))
 
         return self.replace(fixed=jax.vmap(statistics, out_axes=None, axis_name=EXAMPLES)(inputs))
 
@@ -135,7 +133,17 @@ class Network(Struct):
 
         states = jax.tree.unflatten(self.form.structure, self.params + self.fixed)
         module = nnx.merge(self.form.graph, *states)
-        if training:  # with no momentum, a call leaves this batch's statistics in the module
-            settings = {"use_running_average": False, "axis_name": EXAMPLES, "momentum": 0.0}
-            module.set_attributes(nnx.BatchNorm, raise_if_not_found=False, **settings)
+        for layer in _batch_norms(module) if training else ():
+            # With no momentum, a call leaves this batch's statistics in the layer.
+            layer.use_running_average, layer.axis_name, layer.momentum = False, EXAMPLES, 0.0
+            # Flax would keep them in 32 bits, even under x64.
+            layer.mean, layer.var = (
+                nnx.BatchStat(x[...].astype(float)) for x in (layer.mean, layer.var)
+            )
         return module
+
+
+def _batch_norms(module: Any) -> list[Any]:
+    from flax import nnx
+
+    return [layer for _, layer in nnx.iter_graph(module) if isinstance(layer, nnx.BatchNorm)]

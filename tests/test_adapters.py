@@ -246,6 +246,7 @@ def test_a_finite_gymnax_task_is_solved_exactly(key, kind):
 
 
 @pytest.mark.skipif("FrozenLake-misc" not in GYMNAX, reason="needs gymnax 1")
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")  # gymnax imported under x64
 def test_gymnax_lake_without_slipping(key):
     game = jaxeis.from_gymnax(*gymnax.make("FrozenLake-misc", is_slippery=False))
     start = game.initial_state(key)
@@ -253,11 +254,13 @@ def test_gymnax_lake_without_slipping(key):
     assert game.terminal(start.replace(position=5))
 
 
-@pytest.mark.parametrize(
-    ("name", "clocked"), [("SimpleBandit-bsuite", True), ("Pendulum-v1", False)]
-)
-def test_only_a_one_step_task_ends_by_the_clock(key, name, clocked):
-    game = jaxeis.from_gymnax(*gymnax.make(name))
+@pytest.mark.parametrize("clocked", [True, False])
+def test_only_a_one_step_task_ends_by_the_clock(key, clocked):
+    class Constant(Corridor):
+        def is_terminal(self, state, params):
+            return jnp.array(clocked)
+
+    game = jaxeis.from_gymnax(Constant(), environment.EnvParams())
     start = game.initial_state(key)
     assert not game.terminal(start) and game.terminal(start.replace(time=1)) == clocked
     ends = jax.jit(

@@ -73,7 +73,7 @@ TO_THE_END = SIZE * (SIZE + 1.0) - HERE * (HERE + 1.0)  # steps of a fair walk t
     [
         ([moves(0 * HERE + SIZE), RIGHT], [0.5, HERE == SIZE - 1], [SIZE], True, HERE < SIZE),
         ([LEFT, RIGHT], [-1, -1], [SIZE], True, HERE - SIZE),
-        ([STAY, RIGHT], [2 * (HERE % 2) - 1] * 2, [SIZE], HERE % 2 == 0, HERE % 2),
+        ([LEFT, RIGHT], [np.sign(HERE - 3000)] * 2, [3000], HERE < 3000, HERE - 3000),
         ([FAIR], [1], [0, SIZE], True, HERE * (SIZE - HERE)),
         ([STAY, FAIR], [-0.01, -1], [SIZE], True, -TO_THE_END),
     ],

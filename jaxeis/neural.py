@@ -74,7 +74,13 @@ class Neural(Struct):
         mean, scale = moments(values.reshape(-1, 1), weights.reshape(-1, 1))
         targets = jnp.where(weights > 0, values - mean[0], 0) / jnp.where(scale > 0, scale, 1)[0]
         legal = jax.vmap(lambda state: rules.legal(game, state))(examples.states)
-        x = jax.vmap(model.standardise)(x)
+        x, seed = jax.vmap(model.standardise)(x), Seed.of(key)
+        apart = model.users and rules.sides(game) == 2
+        own = [_own_rows(seed, side == player) for player in (False, True)] if apart else []
+
+        def inputs(rows: Array) -> list[Array]:
+            """What each network sees [n, D]. BatchNorm must not see the other player's states."""
+            return [x[mine[rows]] for mine in own] or [x[rows]] * len(model.networks)
 
         def with_params(params: Any) -> Heads:
             pairs = zip(model.networks, params, strict=True)
@@ -82,8 +88,8 @@ class Neural(Struct):
 
         def loss(params: Any, rows: Array, _: Seed) -> Array:
             heads = with_params(params)
-            raw = functools.partial(heads.raw, game, training=True)
-            guess, logits = jax.vmap(raw, axis_name=EXAMPLES)(side[rows], x[rows])
+            apply = functools.partial(heads.apply, game, training=True)
+            guess, logits = jax.vmap(apply, axis_name=EXAMPLES)(side[rows], inputs(rows))
             total = (weights[rows] * (guess - targets[rows]) ** 2).mean()
             if examples.policy is None:
                 return total
@@ -94,10 +100,17 @@ class Neural(Struct):
 
         params = descend(key, loss, [net.params for net in model.networks], len(x), self)
         ones = jnp.ones_like(model.mean)
+        rows = jnp.arange(min(len(x), CALIBRATION))
         if len(x) > CALIBRATION:  # at random, since examples may come in order
-            x = x[Seed.of(key).bits(jnp.arange(CALIBRATION)) % len(x)]
-        networks = tuple(net.calibrated(x) for net in with_params(params).networks)
+            rows = seed.bits(rows) % len(x)
+        networks = tuple(map(Network.calibrated, with_params(params).networks, inputs(rows)))
         return model.replace(networks=networks, mean=mean * ones, scale=scale * ones)
+
+
+def _own_rows(seed: Seed, mine: Array) -> Array:
+    """Each row's index [N] where `mine` [N] holds; elsewhere that of a random row where it does."""
+    rows, count = jnp.arange(len(mine)), jnp.maximum(mine.sum(), 1).astype(jnp.uint32)
+    return jnp.where(mine, rows, jnp.flatnonzero(mine, size=len(mine))[seed.bits(~rows) % count])
 
 
 class Heads(Struct):
@@ -113,15 +126,20 @@ class Heads(Struct):
     def standardise(self, x: Array) -> Array:
         return (x - self.shift) * self.factor
 
-    def raw(self, game: Game, side: Array, x: Array, training: bool = False) -> tuple[Array, Array]:
+    def raw(self, game: Game, side: Array, x: Array) -> tuple[Array, Array]:
         """Standardised values [K] and logits [A], at standardised features."""
+        return self.apply(game, side, [x] * len(self.networks))
+
+    def apply(
+        self, game: Game, side: Array, inputs: list[Array], training: bool = False
+    ) -> tuple[Array, Array]:
+        """`raw`, with features [D] for each network."""
         flat = jnp.zeros(game.num_actions)
+        if not self.users and rules.sides(game) == 2:
+            inputs = [jnp.append(x, jnp.where(side, -1, 1).astype(x.dtype)) for x in inputs]
+        outputs = [net(x, training) for net, x in zip(self.networks, inputs, strict=True)]
         if not self.users:
-            if rules.sides(game) == 2:
-                x = jnp.append(x, jnp.where(side, -1, 1).astype(x.dtype))
-            outputs = [network(x) for network in self.networks]
             return outputs[0], outputs[1] if len(outputs) == 2 else flat
-        outputs = [network(x, training) for network in self.networks]
         output = jax.tree.map(lambda a, b: jnp.where(side, b, a), outputs[0], outputs[-1])
         values, logits = output if isinstance(output, tuple) else (output, flat)
         if values.size != self.mean.size or logits.size != flat.size:

@@ -140,10 +140,14 @@ def test_batch_norm_keeps_the_examples_statistics(count):
         def __call__(self, x):
             return self.last(jnp.tanh(self.norm(50 + 7 * x) / 10))[0] * 10
 
-    points = np.sort(np.random.default_rng(0).uniform(-1, 1, (count, 3)), 0)
+    points = np.random.default_rng(0).uniform(-1, 1, (count, 3))
+    points[:, 0] = np.sign(points[:, 2]) * np.linspace(0, 1, count)  # a half for each player
     value, _ = fit(jaxeis.Neural(Normed(), learning_rate=0.05), points, points[:, 0])
     assert abs(value(points) - points[:, 0]).max() < 0.1
-    np.testing.assert_allclose(value.model.networks[0].fixed, [[50, 50], [49, 49]], rtol=0.05)
+    seen = 50 + 7 * (points[:, :2] - points[:, :2].mean(0)) / points[:, :2].std(0)
+    for network, sign in zip(value.model.networks, (1, -1), strict=True):
+        own = seen[sign * points[:, 2] > 0]
+        np.testing.assert_allclose(network.fixed, [own.mean(0), own.var(0)], rtol=0.05)
 
 
 @pytest.mark.parametrize(

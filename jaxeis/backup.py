@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import rules
-from .batch import fold
+from .batch import choose, fold
 from .core import Game, State, overrides
 from .noise import Choice
 from .seeds import Seed, pick
@@ -71,11 +71,7 @@ def simulate(game: Game, state: State, action: Array, seed: Seed) -> Successor:
 
 def select(condition: Array, chosen: Any, other: Any) -> Any:
     """`where` for pytrees; the condition's axes are the leading ones."""
-
-    def where(a: Array, b: Array) -> Array:
-        return jnp.where(condition[(..., *[None] * (a.ndim - condition.ndim))], a, b)
-
-    return jax.tree.map(where, chosen, other)
+    return choose(jnp, condition, chosen, other)
 
 
 def live_state(game: Game, parent: State, child: Successor) -> State:

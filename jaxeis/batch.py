@@ -62,6 +62,15 @@ def take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
 
 
+def choose(xp: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    """`where` for pytrees of NumPy or JAX arrays; the condition's axes are the leading ones."""
+
+    def where(a: Any, b: Any) -> Any:
+        return xp.where(xp.asarray(condition)[(..., *[None] * (a.ndim - np.ndim(condition)))], a, b)
+
+    return jax.tree.map(where, chosen, other)
+
+
 def pick_row(table: Array, side: Array) -> Array:
     """`table[side]` for one or two players, as a select: a gather would not vectorise."""
     return table[0] if len(table) == 1 else jnp.where(side, table[1], table[0])

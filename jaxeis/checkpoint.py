@@ -64,7 +64,7 @@ class Checkpoint:
 
 @dataclasses.dataclass(frozen=True)
 class Saves:
-    """One run's saves. `code` is the versions of JAX and jaxeis, and a digest of the game's code."""
+    """One run's saves. `code` holds JAX's version, ours, and a digest of the game's code."""
 
     folder: Path
     run: str
@@ -75,8 +75,9 @@ class Saves:
         return sorted(self.folder.glob("iteration-" + "[0-9]" * 9))
 
     def refusal(self) -> CheckpointError:
+        newest = self._paths()[-1]
         return CheckpointError(
-            f"{self._paths()[-1]} is from a run with another key, game or settings; use a new folder."
+            f"{newest} is from a run with another key, game or settings; use a new folder."
         )
 
     def read(self) -> dict[str, Any] | None:

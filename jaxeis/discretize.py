@@ -16,18 +16,20 @@ from jax import Array
 from scipy import sparse
 
 from . import batch, rules
-from .audit import FULL, Effort, likely_box, with_margin
+from .audit import FULL, Effort
 from .backup import WORST, safe_action
 from .core import Game, State
 from .freeze import freeze
 from .functions import Value
-from .iterate import solve_table
+from .iterate import Solved, solve_table
 from .lattice import Knots, Surface, view
 from .measure import RUN, run_length
 from .place import Placement, place
 from .quadrature import Quadrature, exact_outcomes
-from .region import lattice, survey
-from .reveal import may_hide, with_hidden, without_idle
+from .region import lattice
+from .regress import MAX_DIMENSIONS
+from .reveal import explore
+from .screen import likely_box, with_margin
 from .seeds import Seed
 from .table import MalformedGame, Table
 from .tabular import TabularGame
@@ -65,10 +67,17 @@ class Discretization:
         """The finite game."""
         return TabularGame.of(self.table, self.original.discount)
 
+    def solve(self, tolerance: float, start: np.ndarray | None = None) -> Solved:
+        """The finite game's solution, from the values `start` [S + 1]."""
+        solved = solve_table(self.table, float(self.original.discount), tolerance, 2000, start)
+        if solved.interrupted:
+            raise KeyboardInterrupt
+        return solved
+
     def value(self, values: Any = None) -> Value:
         """The original's value, interpolated from `values` [S + 1]. Default: the optimal ones."""
         if values is None:
-            values = solve_table(self.table, float(self.original.discount), 1e-7, 10_000).values
+            values = self.solve(1e-7).values
         at_nodes = np.asarray(values)[self.placement.alias(), None]
         return Value(self.original, surface(lattice(self.placement.axes), at_nodes), self.covered)
 
@@ -89,16 +98,16 @@ def discretize(key: Array, game: Game, cells: int = 64, width: int = 128) -> Dis
     """
     if cells < 1 or width < 1:
         raise ValueError(f"cells and width must be positive, not {cells} and {width}.")
-    seed, game, calls = Seed.of(key, np), without_idle(freeze(game)), 0
-    region = survey(seed.child(0), game, Effort.of(game, FULL))
-    if may_hide(game):
-        revealed, calls = with_hidden(seed.child(1), game, region.seen.states)
-        if revealed is not game:
-            game, calls = revealed, calls + region.transitions
-            region = survey(seed.child(0), game, Effort.of(game, FULL))
+    seed, original = Seed.of(key, np), freeze(game)
+    game, region, calls = explore(seed, original, Effort.of(original, FULL))
+    if region is None:
+        raise ValueError(
+            f"A grid takes up to {MAX_DIMENSIONS} features, without mover_view; "
+            f"{type(original).__name__} has {rules.num_features(game)}."
+        )
     finite = simulate(seed.child(2), game, place(game, region, region.axes(cells)), width)
     covered = with_margin(np, likely_box(np, region.seen))
-    total = finite.transitions + region.transitions + calls
+    total = finite.transitions + calls
     return dataclasses.replace(finite, transitions=total, covered=covered)
 
 

@@ -172,7 +172,7 @@ def exploitability(
     Without `search` the gap is exact, and the game must be finite. With a search or a `Planner`,
     that plays the responses, and the estimate is a lower bound.
     """
-    game = freeze(game)
+    game = game if isinstance(game, TabularGame) else freeze(game)
     if search is None:
         with contextlib.suppress(TooLarge):
             if rules.num_outcomes(game):
@@ -190,7 +190,7 @@ def exploitability(
 
 
 def _exact_gap(key: Array, game: Game, policy: Any) -> Estimate:
-    reached = finite_form(game)
+    reached = finite_form(game, policy=policy)
     chances, movers = policy_table(game, reached, policy), reached.table.maximizer
     high, low = (solve_reached(game, reached, chances=chances, fixed=x) for x in (~movers, movers))
     if not (high.converged and low.converged):
@@ -198,7 +198,8 @@ def _exact_gap(key: Array, game: Game, policy: Any) -> Estimate:
     if isinstance(game, TabularGame):
         weights = np.asarray(game.initial, np.float64)
         gaps = np.asarray(high.value(reached.states) - low.value(reached.states))
-        return Estimate(float(gaps @ weights / weights.sum()), 0.0)
+        return Estimate(float(np.where(weights > 0, gaps, 0) @ weights / weights.sum()), 0.0)
     starts = rules.sample(key, game, 4096, initial=True)
     gaps = np.asarray(high.value(starts) - low.value(starts), float)
+    gaps = gaps[~np.isnan(gaps)]  # dead ends
     return Estimate(float(gaps.mean()), float(gaps.std() / len(gaps) ** 0.5))

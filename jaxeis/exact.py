@@ -9,6 +9,7 @@ from jax import Array
 
 from . import batch, rules
 from .core import INTERRUPTED, Game, Solution, State
+from .freeze import freeze
 from .functions import NEVER, Policy, Value
 from .iterate import solve_table
 from .reach import Reached, enumerate_states, find
@@ -69,6 +70,7 @@ def value_iteration(
         max_states: Refuse a game with more states. Default: 2 million, or fewer large ones.
         max_iterations: Improvements of the policy.
     """
+    game = game if isinstance(game, TabularGame) else freeze(game)
     try:
         reached = finite_form(game, starts, max_states, policy)
         chances = None if policy is None else policy_table(game, reached, policy)

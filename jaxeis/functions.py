@@ -116,6 +116,10 @@ class Lookahead(Struct):
         return self.model(game, state)[0], greedy_logits(game, state, q)
 
 
+def looks_ahead(policy: Any) -> bool:
+    return isinstance(policy, Policy) and isinstance(policy.model, Lookahead)
+
+
 class FromQ(Struct):
     """The value and the policy of a fitted Q: greedy, or those of a fixed `policy`."""
 

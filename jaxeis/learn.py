@@ -18,7 +18,7 @@ from .loop import drive, read_count
 from .mcts import GumbelMCTS
 from .neural import Neural
 from .search import SparseSampling
-from .seeds import Seed, nth_key, split
+from .seeds import Seed, nth_key
 
 ROUNDS = 20  # checks of the error, spread over the budget
 RATE = 4e-3
@@ -63,15 +63,16 @@ def choose(game: Game, random: bool) -> EIS:
 
 
 def learn(
-    key: Array,
+    keys: list[Array],
     game: Game,
     random: bool,
     tolerance: float,
     budget: float,
     spent: int,
     checkpoint: Any,
+    identity: Any,
 ) -> Solution:
-    keys, eis, width = split(key, 2), choose(game, random), POLICY_WIDTH if random else 1
+    eis, width = choose(game, random), POLICY_WIDTH if random else 1
     start, queries = eis.init(keys[0], game), eis.explorer.queries
     spent += int(read_count(start.spent))
     each = eis.search.cost(game, queries).transitions + queries * eis.explorer.stride
@@ -120,7 +121,6 @@ def learn(
         return now.error <= tolerance or budget - closing - now.spent < check + each
 
     first = _Progress(start, *np.array([np.inf, spent, RATE]))
-    identity = game, tolerance, float(budget)
     run = drive(one_round, keys[1], first, 2 * ROUNDS, checkpoint, identity, finished)
     (value, policy), error = functions(run.state.state.model), float(run.state.error)
     stop = "a target was not finite" if np.isnan(error) else OUT_OF_BUDGET

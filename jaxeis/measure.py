@@ -45,14 +45,32 @@ class Probes(NamedTuple):
     radius: Any
 
 
+class Setting(NamedTuple):
+    """`decay` is 1 - discount, and `runs` make a lattice. Unless it `asks` the policy, the chances
+    that are measured are greedy."""
+
+    frame: Frame
+    decay: Any
+    runs: Any
+    asks: Any
+
+
+class Edges(NamedTuple):
+    """M successors of each action: weights, endings and sides [B, A, M]; places [B, A, M, E]."""
+
+    weights: Any
+    ended: Any
+    sides: Any
+    places: Any
+
+
 class Measured(NamedTuple):
-    """At B states with A actions, M draws and E coordinates.
+    """At B states with A actions.
 
     Attributes:
         residuals: [B, A], this run's share of Q - V.
         legal, chances: [B, A]; the chances are the policy's.
         value, maximizer: [B].
-        weights, ended, sides, places: [B, A, M] and [B, A, M, E], of the successors.
         stray_weights: [B, A], the weight of the strays.
         farthest, distance: [B], the live successor whose place is farthest out, and how far.
     """
@@ -62,10 +80,7 @@ class Measured(NamedTuple):
     chances: Any
     value: Any
     maximizer: Any
-    weights: Any
-    ended: Any
-    sides: Any
-    places: Any
+    edges: Any
     stray_weights: Any
     farthest: State
     distance: Any
@@ -76,11 +91,7 @@ def run_length(game: Game) -> int:
     return exact_outcomes(game) or RUN
 
 
-def measure(
-    game: Game, value: Value, policy: Any, setting: tuple[Frame, Array, Array, Array], at: Probes
-) -> Measured:
-    """`setting` holds the frame, 1 - discount, the runs in a lattice, and whether to ask the
-    policy; if not, the chances are greedy."""
+def measure(game: Game, value: Value, policy: Any, setting: Setting, at: Probes) -> Measured:
     frame, decay, runs, asks = setting
     rule = Quadrature.of(game, RUN * runs)
     actions = jnp.arange(game.num_actions, dtype=jnp.int32)
@@ -114,11 +125,14 @@ def measure(
         chances = jax.lax.cond(
             asks, lambda: policy_chances(game, policy, state), lambda: greedy.astype(float)
         )
-        edges = (jnp.swapaxes(x, 0, 1) for x in (weights, ended, sides, places))
+        edges = Edges(*(jnp.swapaxes(x, 0, 1) for x in (weights, ended, sides, places)))
         top = far.ravel().argmax()
         farthest = batch.take(batch.reshape(after, 2, (far.size,)), top)
         return Measured(
-            residuals, legal, chances, own, maximizer, *edges, strays, farthest, far.ravel()[top]
+            residuals, legal, chances, own, maximizer, edges, strays, farthest, far.ravel()[top]
         )
 
     return batch.map_states(one, at, at.run.shape)
+
+
+measure_on_host = batch.brief(measure)

@@ -69,7 +69,7 @@ def place(game: Game, region: Region, axes: Axes) -> Placement:
         else:
             nodes = rules.unflatten(game, wanted)
         live, features, actual = batch.map_on_host(lambda x: look_on_host(game, x), nodes, BLOCK)
-        # A state may lie a cell from its node, as on a circle, but no integer may stand for another.
+        # A state may lie a cell from its node, as on a circle; no integer may stand for another.
         off = abs(positions(knots, features) - np.indices(shape).reshape(len(shape), -1).T)
         good = live & (actual == side) & (off <= np.where(whole, 0.49, 1)).all(1)
         if not good.any():

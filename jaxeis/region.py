@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import batch, rules
-from .audit import Effort, walking_stride
+from .audit import Effort
 from .core import Game
 from .lattice import Knots
-from .regress import MAX_DIMENSIONS, MAX_NODES
+from .regress import MAX_NODES
 from .seeds import Seed
-from .walk import RECORDS, Visited, walk_on_host
+from .walk import RECORDS, Visited, walk_on_host, walking_stride
 
 SAMPLED_WALKS = 4  # each gives a block of starts, and their successors
 LEAST_REACH = 1e-6  # of a state that the first knots hold; the audit adds others that matter
@@ -103,13 +103,8 @@ def survey(seed: Seed, game: Game, effort: Effort, policy: Any = None) -> Region
 
     The policy is not followed. It only lets this share the audit's compiled walk.
     """
-    if game.mover_view or rules.num_features(game) > MAX_DIMENSIONS:
-        raise ValueError(
-            f"A lattice takes up to {MAX_DIMENSIONS} features, without mover_view; "
-            f"{type(game).__name__} has {rules.num_features(game)}."
-        )
     records = effort.walkers * RECORDS
-    strides = [0] * SAMPLED_WALKS + [walking_stride(np, game, effort.draws / 2 / records)]
+    strides = [0] * SAMPLED_WALKS + [walking_stride(np, game, effort.draws / records)]
     bound, found = jax.device_put((game, policy)), []
     for index, stride in enumerate(strides):
         seeds = seed.child(index).child(np.arange(effort.walkers))

@@ -1,5 +1,6 @@
 """Give a solver features that hold all that matters in a state, and no more."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,10 @@ import numpy as np
 from jax import Array
 
 from . import backup, batch, rules
+from .audit import Effort
 from .core import Game, State, Wrapper, flatten, overrides
+from .region import Region, survey
+from .regress import MAX_DIMENSIONS
 from .relevance import idle_leaves, leaves_read
 from .seeds import Seed
 from .walk import look, look_on_host
@@ -36,19 +40,35 @@ class Revealed(Wrapper):
         return flatten(state) if self.whole else rules.features(self.source, state)
 
 
-def without_idle(game: Game) -> Game:
+def explore(
+    seed: Seed, game: Game, effort: Effort, policy: Callable[[Game], Any] = lambda _: None
+) -> tuple[Game, Region | None, int]:
+    """The game as a solver should see it; its region, unless it has too many features for a grid;
+    and the simulator calls spent. `policy` makes the one that `survey` takes."""
+
+    def surveyed(game: Game) -> tuple[Region | None, int]:
+        if game.mover_view or rules.num_features(game) > MAX_DIMENSIONS:
+            return None, 0
+        region = survey(seed.child(0), game, effort, policy(game))
+        return region, region.transitions
+
+    game = _without_idle(game)
+    region, calls = surveyed(game)
+    if not (region and overrides(game, "features") and rules.state_size(game) <= MAX_COORDINATES):
+        return game, region, calls
+    revealed, more = _with_hidden(seed.child(1), game, region.seen.states)
+    region, again = (region, 0) if revealed is game else surveyed(revealed)
+    return revealed, region, calls + more + again
+
+
+def _without_idle(game: Game) -> Game:
     """The game with features that ignore what cannot matter, such as a step counter."""
     idle = idle_leaves(game)
     read = idle and leaves_read(lambda state: rules.features(game, state), rules.state_spec(game))
     return Revealed(game, idle, False) if any(read[k] for k in idle) else game
 
 
-def may_hide(game: Game) -> bool:
-    own = overrides(game, "features") and not game.mover_view
-    return own and rules.state_size(game) <= MAX_COORDINATES
-
-
-def with_hidden(seed: Seed, game: Game, states: State) -> tuple[Game, int]:
+def _with_hidden(seed: Seed, game: Game, states: State) -> tuple[Game, int]:
     """The game, seen by its whole state if its features omit a coordinate that changes what
     happens at some of the states [N]; and the simulator calls spent."""
     idle, specs = idle_leaves(game), jax.tree.leaves(rules.state_spec(game))

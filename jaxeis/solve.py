@@ -3,23 +3,25 @@
 import contextlib
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import refine, rules
+from . import rules
 from .audit import Effort, full_draws
 from .check import CALLS, check_play, check_traces, is_random, may_be_finite
-from .core import Game, Solution
-from .exact import finite_form, solve_reached
+from .core import INTERRUPTED, Game, Solution
+from .exact import empty_solution, finite_form, solve_reached
 from .freeze import freeze
+from .interpolate import blank_policy
 from .learn import learn
 from .loop import saves_of
 from .quadrature import exact_outcomes
 from .reach import TooLarge
-from .region import survey
-from .regress import MAX_DIMENSIONS
-from .reveal import may_hide, with_hidden, without_idle
+from .refine import refine
+from .reveal import explore
 from .seeds import Seed, as_key, split
+from .stages import fits
 from .struct import is_concrete
 from .tabular import TabularGame
 
@@ -36,50 +38,64 @@ def solve(
     Args:
         tolerance: Stop when the value's sup-norm error is at most this.
         budget: Otherwise stop within this many simulator calls. `message` says which happened.
-        checkpoint: A `Checkpoint`, from which a network's training resumes.
+        checkpoint: A `Checkpoint`, to save to and resume from.
     """
     key = as_key(key)
     if not is_concrete((key, game, tolerance)):
         raise TypeError("solve adapts as it goes, so not under jit, vmap or grad; use EIS.run.")
     if not (tolerance > 0 and budget > 0):
         raise ValueError(f"tolerance and budget must be positive, not {tolerance} and {budget}.")
+    if not isinstance(game, TabularGame):
+        check_traces(game)
+        game = freeze(game)
+    identity = game, tolerance, float(budget)
+    saves = saves_of(checkpoint, checkpoint and (_network_keys(key)[1], identity), game)
     if isinstance(game, TabularGame):
-        return _exactly(game, None, tolerance, saves_of(checkpoint, (key, game, tolerance), game))
-    check_traces(game)
-    game, seed = freeze(game), Seed.of(key, np)
-    saves = saves_of(checkpoint, (key, game, tolerance, float(budget)), game)
+        return _exactly(game, None, tolerance, saves, 0)
     finite, spent = may_be_finite(key, game), CALLS
     check_play(game, key, dead_ends=finite)
     if finite:
-        fan = game.num_actions * exact_outcomes(game)
+        fan = game.num_actions * (exact_outcomes(game) or 0)
         limit = int(max(1, min(1.5e6, 2**25 / rules.state_size(game), budget / 4 / fan)))
         with contextlib.suppress(TooLarge):
-            solution = _exactly(game, limit, tolerance, saves)
-            return solution.replace(transitions=solution.transitions + spent)
+            return _exactly(game, limit, tolerance, saves, spent)
         spent += limit * fan
-    effort, seen = Effort.of(game, full_draws(budget)), without_idle(game)
-    if _may_fit_a_grid(seen):
-        region = survey(seed.child(0), seen, effort, refine.blank_policy(seen))
-        spent += region.transitions
-        if may_hide(seen):
-            revealed, calls = with_hidden(seed.child(1), seen, region.seen.states)
-            spent += calls
-            if revealed is not seen and _may_fit_a_grid(seen := revealed):
-                region = survey(seed.child(0), seen, effort, refine.blank_policy(seen))
-                spent += region.transitions
-        if _may_fit_a_grid(seen) and refine.fits(region):
-            return refine.refine(seed.child(2), seen, region, tolerance, budget, spent, saves)
-    random = is_random(key, game)
-    return learn(split(key, 2)[1], seen, random, tolerance, budget, spent + CALLS, checkpoint)
+    seed = Seed.of(key, np)
+    seen, region, calls = explore(seed, game, Effort.of(game, full_draws(budget)), blank_policy)
+    if region and fits(region):
+        region = region._replace(transitions=spent + calls)
+        return refine(seed.child(2), seen, region, tolerance, budget, saves)
+    random, spent = is_random(key, game), spent + calls + CALLS
+    return learn(_network_keys(key), seen, random, tolerance, budget, spent, checkpoint, identity)
 
 
-def _may_fit_a_grid(game: Game) -> bool:
-    return rules.num_features(game) <= MAX_DIMENSIONS and not game.mover_view
+def _network_keys(key: Array) -> list[Array]:
+    """For a network's first weights, and for its rounds. The second names the run's saves."""
+    return split(split(key, 2)[1], 2)
 
 
-def _exactly(game: Game, limit: int | None, tolerance: float, saves: Any) -> Solution:
-    solution = solve_reached(game, finite_form(game, max_states=limit))
-    history = {"error": np.array([solution.error]), "transitions": np.array([solution.transitions])}
+def _exactly(game: Game, limit: int | None, tolerance: float, saves: Any, spent: int) -> Solution:
+    saved = saves.read() or {"attempt": 0, "solution": None}
+    if "attempt" not in saved:
+        raise TooLarge("The run that is resumed found the game too large.")
+    before = saved["solution"]
+    if before and before.message != INTERRUPTED:
+        return before
+    try:
+        reached = finite_form(game, max_states=limit)
+    except KeyboardInterrupt:
+        return before or empty_solution(game, spent)
+    solution = solve_reached(
+        game, reached, start=before and np.asarray(before.value.model.values, float)
+    )
     if solution.converged and solution.error > tolerance:
-        solution = solution.replace(message="solved exactly, but rounding exceeds the tolerance")
-    return solution.replace(converged=bool(solution.error <= tolerance), history=history)
+        advice = "" if jnp.result_type(float) == np.float64 else "; enable jax_enable_x64"
+        solution = solution.replace(
+            message=f"solved exactly, but rounding exceeds the tolerance{advice}"
+        )
+    error, spent = solution.error, spent + solution.transitions
+    converged = bool(error <= tolerance) and solution.message != INTERRUPTED
+    history = {"error": np.array([error]), "transitions": np.array([spent])}
+    solution = solution.replace(converged=converged, transitions=spent, history=history)
+    saves.write(saved["attempt"] + 1, {"attempt": saved["attempt"] + 1, "solution": solution})
+    return solution

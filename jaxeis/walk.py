@@ -9,11 +9,12 @@ from jax import Array
 
 from . import backup, batch, rules
 from .core import Game, State, overrides
-from .functions import Lookahead, Policy, greedy_logits, policy_chances
+from .functions import greedy_logits, looks_ahead, policy_chances
 from .quadrature import Quadrature
 from .seeds import Seed, pick
 
 RECORDS = 32  # states kept from each walker
+MIN_MOVES, MAX_MOVES = 512, 2**16  # of a walker; a climber wastes most of its moves
 FARTHEST = 1e-9  # the least reach of a state that a climber goes to
 WALKING_WIDTH = 4  # draws for a policy that looks ahead; it need only go to the right places
 
@@ -56,12 +57,19 @@ class _Walker(NamedTuple):
 
 def calls_per_move(game: Game, policy: Any) -> int:
     """Simulator calls for one move of one walker."""
-    ahead = isinstance(getattr(policy, "model", None), Lookahead)
-    return 1 + ahead * game.num_actions * backup.Branches.of(game, WALKING_WIDTH).count
+    return (
+        1 + looks_ahead(policy) * game.num_actions * backup.Branches.of(game, WALKING_WIDTH).count
+    )
+
+
+def walking_stride(xp: Any, game: Game, affordable: Any) -> Any:
+    """Moves between a walker's records: ten horizons in all, if half of `affordable` allows."""
+    wanted = xp.clip(10 / xp.maximum(1 - game.discount, 1e-9), MIN_MOVES, MAX_MOVES) / RECORDS
+    return xp.floor(xp.maximum(xp.minimum(wanted, affordable / 2), 1))
 
 
 def _chances(game: Game, policy: Any, state: State, seed: Seed) -> Array:
-    if not (isinstance(policy, Policy) and isinstance(policy.model, Lookahead)):
+    if not looks_ahead(policy):
         return policy_chances(game, policy, state)
 
     def value(state: State) -> Array:
@@ -76,9 +84,9 @@ def walk(
 ) -> tuple[Visited, Array]:
     """RECORDS states from each of W walkers, one every `stride` moves; and the longest episode.
 
-    If `guided`, half the walkers follow the policy. A quarter mostly repeat a random action. The rest climb:
-    each tries random actions, and keeps those that take it farther along one feature. Some
-    wanderers and climbers meet boosted noise. The longest episode is infinite unless they end.
+    A quarter of the walkers climb: each tries random actions, and keeps those that take it farther
+    along one feature. If `guided`, half follow the policy. The rest mostly repeat a random action.
+    Some of those and of the climbers meet boosted noise. An episode that does not end is infinite.
 
     A stride of 0 gives starts and their successors instead, by turns, under boosted noise.
     """

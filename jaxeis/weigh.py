@@ -7,44 +7,40 @@ others, which makes that game finite. It is solved on the host, by the exact sol
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
+from . import batch
 from .backup import preference
 from .iterate import solve_table
+from .measure import Edges
+from .standins import SAME, compressed, stand_ins
 from .table import Table
+from .walk import Visited
 
 MARGIN = 2  # standard errors
 SAFETY = 1.25  # the worst of a sample of states falls short of the worst of all
-SUSPECT_SHARE = 0.25  # of a random state's radius: a suspect is rare, so it stands for less
-SAME = 1e-5  # states whose places are closer than this pool their draws
-FARTHEST_PATCH = 4  # in compressed places; no state farther off than this is a neighbour
 NEGLIGIBLE = 1e-4  # the reach below which a state where the simulator fails is passed over
 
 
 class Sample(NamedTuple):
-    """G audited states, with A actions, R replicates, M successors and E coordinates.
+    """G audited states, with A actions and R replicates.
 
     Attributes:
-        live, start, suspect, reach, maximizer: [G]. A suspect was chosen for its residual.
-        places: [G, E]. The last coordinate is the side.
+        visited: With places in place of features, and no states.
+        suspect, maximizer: [G]. A suspect was chosen for its residual, and the others at random.
         legal, chances: [G, A].
         residuals: [G, R, A], independent estimates of Q - V.
-        weights, ended, successors: [G, A, M] and [G, A, M, E].
     """
 
-    live: Any
-    start: Any
+    visited: Visited
     suspect: Any
-    reach: Any
     maximizer: Any
-    places: Any
     legal: Any
     chances: Any
     residuals: Any
-    weights: Any
-    ended: Any
-    successors: Any
+    edges: Edges
 
 
 class Verdict(NamedTuple):
@@ -77,24 +73,27 @@ class _ErrorGame(NamedTuple):
     discount: float
 
 
-def weigh(sample: Sample, discount: float) -> Verdict:
+def weigh(sample: Sample, discount: Any) -> Verdict:
     """The verdict, in float64."""
-    sample = Sample(*map(np.asarray, sample))
+    sample, discount = jax.tree.map(np.asarray, sample), float(discount)
     with np.errstate(all="ignore"):  # what is not finite is dealt with below
         residuals = np.where(sample.legal[:, None], sample.residuals.astype(float), 0)
         best = preference(residuals.mean(1).T, sample.legal.T, sample.maximizer).max(0)
         broken = (
             np.isnan(residuals).any((1, 2)) | ~(abs(best) < 1e30) | ~(sample.chances.sum(1) > 0)
         )
-    broken &= sample.live
-    kept, failed = np.flatnonzero(sample.live & ~broken), broken & (sample.reach > NEGLIGIBLE)
+    broken &= sample.visited.live
+    kept, failed = (
+        np.flatnonzero(sample.visited.live & ~broken),
+        broken & (sample.visited.reach > NEGLIGIBLE),
+    )
     fields = np.zeros((3, len(broken)))
-    if failed.any() or not sample.start[kept].any():
+    if failed.any() or not sample.visited.start[kept].any():
         fields[0, failed] = np.nan
         return Verdict(np.nan, np.nan, 0.0, *fields)
     # Far states may have residuals so large that their rounding would swamp all others.
-    limit = 1e10 * (abs(best[kept][sample.start[kept]]).max() + 0.01)
-    sample = Sample(*(x[kept] for x in sample._replace(residuals=residuals.clip(-limit, limit))))
+    limit = 1e10 * (abs(best[kept][sample.visited.start[kept]]).max() + 0.01)
+    sample = batch.take(sample._replace(residuals=residuals.clip(-limit, limit)), kept)
     *totals, fields[0, kept], fields[1, kept], fields[2, kept] = _verdict(sample, discount)
     return Verdict(*totals, *fields)
 
@@ -121,7 +120,7 @@ def _verdict(sample: Sample, discount: float) -> Verdict:
     own = sample.residuals[np.arange(len(node)), :, greedy[node]]
     # States with the same features can differ, and pooling must not average that away.
     unpooled = abs(own.mean(1)) - 2 * MARGIN * own.std(1)
-    floor = SAFETY * unpooled[sample.start].max()
+    floor = SAFETY * unpooled[sample.visited.start].max()
     return Verdict(
         max(error, floor),
         max(shortfall, floor),
@@ -143,7 +142,10 @@ def _gap(game: _ErrorGame, chances: np.ndarray) -> tuple[float, float, np.ndarra
     for sign, fixed in (1, ~table.maximizer), (-1, table.maximizer):
         against, actions = table.following(chances, fixed), np.zeros(size, int)
         if (~fixed & ~table.terminal).any():
-            actions = solve_table(against, game.discount, accuracy, 200).actions
+            solved = solve_table(against, game.discount, accuracy, 200)
+            if solved.interrupted:
+                raise KeyboardInterrupt
+            actions = solved.actions
         system = (
             np.eye(size) - game.discount * against.transitions[actions * size + states].toarray()
         )
@@ -162,7 +164,7 @@ def _gap(game: _ErrorGame, chances: np.ndarray) -> tuple[float, float, np.ndarra
 
 def _error_game(sample: Sample, discount: float) -> tuple[_ErrorGame, np.ndarray, np.ndarray]:
     """The game; each audited state's index in it [G]; and an audited state for each index [S]."""
-    places = _compressed(sample.places)
+    places = compressed(sample.visited.features, sample.visited.side)
     labels = np.column_stack([np.rint(places / SAME), sample.maximizer, sample.legal])
     _, first, node = np.unique(labels, axis=0, return_index=True, return_inverse=True)
     size, (count, replicates, actions) = len(first), sample.residuals.shape
@@ -172,12 +174,15 @@ def _error_game(sample: Sample, discount: float) -> tuple[_ErrorGame, np.ndarray
     squares = pool @ ((sample.residuals - means[node, None]) ** 2).sum(1)
     random = (pool @ ~sample.suspect)[:-1] > 0
 
-    weights = np.where(sample.legal[..., None], sample.weights, 0).astype(float)
+    weights = np.where(sample.legal[..., None], sample.edges.weights, 0).astype(float)
     sources, taken, _ = edges = np.nonzero(weights > 0)
-    targets, shares, neighbours = _stand_ins(
-        places[first], random, node[sources], _compressed(sample.successors[edges])
+    targets, shares, neighbours = stand_ins(
+        places[first],
+        random,
+        node[sources],
+        compressed(sample.edges.places[edges], sample.edges.sides[edges]),
     )
-    targets = np.where(sample.ended[edges], size, targets)
+    targets = np.where(sample.edges.ended[edges], size, targets)
     rows = np.tile(taken * (size + 1) + node[sources], 2)
     matrix = sparse.csr_array(
         ((shares * weights[edges]).ravel(), (rows, targets.ravel())),
@@ -189,56 +194,6 @@ def _error_game(sample: Sample, discount: float) -> tuple[_ErrorGame, np.ndarray
     table = Table(matrix, means.T, legal, np.append(sample.maximizer[first], True), ending, 0.0)
     variances = (squares / (draws * (draws - 1))).T
     game = _ErrorGame(
-        table, variances, np.append(neighbours, size), pool @ sample.start > 0, discount
+        table, variances, np.append(neighbours, size), pool @ sample.visited.start > 0, discount
     )
     return game, node, first
-
-
-def _compressed(places: np.ndarray) -> np.ndarray:
-    """Far places drawn in, since few states are audited there; and the two sides far apart."""
-    places = np.arcsinh(np.nan_to_num(places.astype(float)))
-    places[..., -1] *= 1e3
-    return places
-
-
-def _stand_ins(
-    places: np.ndarray, random: np.ndarray, sources: np.ndarray, successors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each of N successors, two of the S states [2, N] and their shares; and for each state,
-    the nearest other that is `random`."""
-    from scipy.spatial import KDTree
-
-    common, rare = np.flatnonzero(random), np.flatnonzero(~random)
-    tree = KDTree(places[common])
-    distance, nearest = tree.query(successors)
-    nearest = common[nearest]
-    if len(rare):
-        other, suspect = KDTree(places[rare]).query(successors)
-        nearest = np.where(other < SUSPECT_SHARE * distance, rare[suspect], nearest)
-    gaps, near = tree.query(places, 2)
-    spacing = np.minimum(np.where(random, gaps[:, 1], gaps[:, 0]), 1)
-    neighbours = np.where(
-        random & (gaps[:, 1] < 1), common[near[:, 1] % len(common)], range(len(places))
-    )
-
-    # A move too short to leave its state's patch leaves it with a chance, so that drift is kept.
-    moves = successors - places[sources]
-    length = np.linalg.norm(moves, axis=1)
-    short = np.flatnonzero(
-        (((places[nearest] - places[sources]) * moves).sum(1) <= 0) & (length > 0)
-    )
-    nearest[short] = sources[short]
-    ahead, leaves = nearest.copy(), np.zeros(len(nearest))
-    for candidates in common, np.arange(len(places)):
-        tree, step = KDTree(places[candidates]), np.maximum(spacing[sources], SAME)
-        while len(trying := short[(leaves[short] == 0) & (step[short] < FARTHEST_PATCH)]):
-            step *= 3
-            origin, direction = places[sources[trying]], moves[trying] / length[trying, None]
-            found = candidates[tree.query(origin + step[trying, None] * direction)[1]]
-            advance = ((places[found] - origin) * direction).sum(1)
-            patch = advance * np.where(random[sources[trying]], 1, SUSPECT_SHARE)
-            ahead[trying] = found
-            leaves[trying] = np.where(
-                advance > 0, length[trying] / np.maximum(patch, length[trying]), 0
-            )
-    return np.stack([nearest, ahead]), np.stack([1 - leaves, leaves]), neighbours

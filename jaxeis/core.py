@@ -164,6 +164,8 @@ class Plan(Struct):
     Attributes:
         q: [..., A]. Illegal actions hold the mover's worst value, ∓1e30.
         value: [...]. NaN where the simulator gave NaN or a live state had no legal action.
+            `PUCT` and `GumbelMCTS` give mean returns here and in `q`, unless a value is proven,
+            the leaves are flat, or `exact_leaves` is set.
         action: [...], the best legal action. A tree search picks among the well-tried ones.
         policy: [..., A], the improved policy.
         transitions: Simulator calls for the whole batch, as an exact Python int.

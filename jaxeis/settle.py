@@ -1,7 +1,12 @@
 """Values from a finished tree that are fit to be regression targets.
 
-The mean return through a node includes its exploration, which biases it. So the values are backed
-up once more, from the leaves, along the well-tried actions alone. The result is differentiable.
+The values are backed up once more, from the leaves, and differentiably. There are three ways:
+
+- The mean return is the default. Exploration biases it, but noise in the leaves does not, as each
+  leaf's weight is fixed before its value is seen.
+- Flat leaves have no noise to climb on, and no knowledge to keep. So a node's own estimate is
+  dropped, and its best well-tried action is backed up, if that was not the luck of a few draws.
+- With exact leaves, the best well-tried action is weighed against the node's own estimate.
 """
 
 import functools
@@ -12,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import backup
+from .chance import Sums
 from .core import Game, State
 from .seeds import Seed
 from .tree import (
@@ -30,47 +36,100 @@ from .tree import (
 )
 
 WHOLE = 1 - 1e-5  # the share of outcomes that counts as all of them
+# Qs as noisy as the mean of this many draws get half their max, and half their mean. The root needs
+# fewer, as no other max builds on its bias, and its mean includes the most exploration.
+DRAWS, ROOT_DRAWS = 6, 2
 
 
 class Settled(NamedTuple):
-    """At B nodes: Q [A, B], the value [B], and the actions [A, B] that competed for it.
+    """Backed-up values at B nodes.
 
-    An untried action's Q is the value function's estimate of the node.
+    Attributes:
+        q: [A, B]. An untried action's is the value function's estimate of the node.
+        value: [B].
+        trusted: [A, B], the well-tried actions.
+        returns, variance: [B], as in `_Edges`.
     """
 
     q: Array
     value: Array
     trusted: Array
+    returns: Array
+    variance: Array
 
 
-def settle(shape: Shape, seeds: Seed, game: Game, guide: Any, states: State, tree: Tree) -> Settled:
-    """The roots' values, from a finished tree."""
+class _Edges(NamedTuple):
+    """What is known of each action, [A, B]."""
+
+    q: Array
+    seen: Array  # the share of its outcomes that the tree holds
+    returns: Array  # how many equally weighted ones its Q is worth: the effective sample size
+    variance: Array  # of its Q over the draws, where one draw has 1
+
+
+def settle(
+    shape: Shape, seeds: Seed, game: Game, guide: Any, states: State, tree: Tree, proven: Array
+) -> Settled:
+    """The roots' values, from a finished tree. `proven` [B] says which are known exactly."""
     raw, reward, weight = _outcomes(shape, seeds, game, guide, states, tree)
     roots, slots = jnp.arange(raw.shape[1], dtype=jnp.int32), shape.branches.count
-    sampled = slots > 1
+    flatness = tree.flatness()
+    if tree.outcomes is not None and not (shape.branches.exact or shape.exact_leaves):
+        weight = jnp.where(flatness[None] > 0, weight, tree.outcomes.visits)  # the mean return
 
-    def value(index: Any, sums: Array) -> Settled:
-        (edges, facts), sums, own = unpack(tree.rows[index]), sums[index].T, raw[index]
-        tried = edges[VISITS] > 0
-        q = sums[0] / jnp.where(tried, sums[1], 1) if sampled else sums[0]
-        seen = sums[1] if sampled else 1.0 * tried
-        trusted, most = _well_tried(game, edges, facts, seen, sampled)
-        best = jnp.where(trusted.any(0), backup.best_value(q, trusted, facts.sign > 0), own)
-        trust = _trust(shape, edges, seen, trusted, most, facts.sign * (best - own))
-        trust = jnp.where((facts.next == PROVEN) | (index == 0) | (shape.expansions > 1), 1, trust)
-        return Settled(jnp.where(tried, q, own[None]), trust * best + (1 - trust) * own, trusted)
+    def value(index: Any, sums: Array, at_root: bool = False) -> Settled:
+        (edges, facts), own = unpack(tree.rows[index]), raw[index]
+        known = _edges(shape, game, sums[index].T, edges[VISITS], flatness)
+        trusted, most = _well_tried(game, edges, facts, known.seen, slots > 1)
+        best = jnp.where(trusted.any(0), backup.best_value(known.q, trusted, facts.sign > 0), own)
+        returns = known.returns.sum(0)
+        if shape.exact_leaves:
+            trust = _trust(shape, edges, known.seen, trusted, most, facts.sign * (best - own))
+            trust, rest = jnp.where(at_root or shape.expansions > 1, 1, trust), own
+        else:
+            # One simulation should give one step of look-ahead, so the root drops its estimate.
+            kept = jnp.where(returns > 0, (1 - flatness) * (shape.plain or not at_root), 1)
+            rest = (kept * own + (known.returns * known.q).sum(0)) / (kept + returns)
+            luck = jnp.where(trusted, known.variance, 0).max(0)
+            trust = flatness / (1 + ((ROOT_DRAWS if at_root else DRAWS) * luck) ** 2)
+        trust = jnp.where(proven if at_root else facts.next == PROVEN, 1, trust)
+        variance = (known.returns**2 * known.variance).sum(0) / jnp.maximum(returns, 1) ** 2
+        q = jnp.where(edges[VISITS] > 0, known.q, own[None])
+        return Settled(q, trust * best + (1 - trust) * rest, trusted, 1 + returns, variance)
 
     def pass_up(sums: Array, index: Array) -> tuple[Array, None]:
-        returned = backup.one_step(reward[index], game.discount, value(index, sums).value)
-        parts = [weight[index] * returned, weight[index]] if sampled else [returned]
-        facts = unpack(tree.rows[index])[1]
+        child, facts = value(index, sums), unpack(tree.rows[index])[1]
+        parts = [backup.one_step(reward[index], game.discount, child.value)]
+        if slots > 1:
+            ended, square = facts.next == PROVEN, weight[index] ** 2
+            parts = [*Sums.of(weight[index], reward[index], child.value, ended, child.returns > 1)]
+            parts += [square, square * ~ended / child.returns, square * child.variance]
         at = sums.at[facts.parent, roots, facts.entry // slots]
         options: Any = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
         return at.add(jnp.stack(parts, 1), **options), None
 
-    sums = jnp.zeros((*raw.shape, game.num_actions, 1 + sampled))
+    sums = jnp.zeros((*raw.shape, game.num_actions, terms(shape)))
     sums = jax.lax.scan(pass_up, sums, jnp.arange(shape.nodes - 1, 0, -1, dtype=jnp.int32))[0]
-    return value(0, sums)
+    return value(0, sums, at_root=True)
+
+
+def terms(shape: Shape) -> int:
+    """How many sums `settle` keeps for each edge."""
+    return 1 if shape.branches.count == 1 else len(Sums._fields) + 3
+
+
+def _edges(shape: Shape, game: Game, sums: Array, visits: Array, flatness: Array) -> _Edges:
+    """From the sums [terms, A, B] over each action's outcomes."""
+    if shape.branches.count == 1:
+        return _Edges(sums[0], 1.0 * (visits > 0), visits, jnp.zeros_like(visits))
+    outcomes = Sums(*sums[:-3])
+    seen = outcomes.chance
+    squares, per_return, below = sums[-3:] / jnp.where(seen > 0, seen, 1)[None] ** 2
+    # Weighing by visits instead would count a likely outcome's leaf again for each visit to a rare
+    # one, and those visits come when that leaf is high.
+    returns = visits / jnp.maximum(visits * per_return, 1)
+    variance = squares * (1 - seen * shape.branches.exact) + game.discount**2 * below
+    return _Edges(outcomes.q(game.discount, flatness[None]), seen, returns, variance)
 
 
 def _well_tried(

@@ -13,15 +13,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import backup, rules
+from . import backup, batch, rules
+from .chance import Sums, next_outcome, van_der_corput, widening
 from .core import Game, State
 from .fusion import made_whole
 from .noise import Choice
-from .seeds import Seed, pick
+from .seeds import Seed
 
 PRIOR, VISITS, MEAN, EXIT = range(4)  # an edge's fields
 LEAF, PROVEN = -1, -2  # the `next` of a node that is never expanded
 MAX_NODES = 2**24  # indices are stored as floats
+# Leaves are flat while they vary by less than the first of these shares of the rewards that they
+# fail to foresee, and not at all above the second. Noise alone gives a share of 1 or more.
+FLAT, ROUGH = 0.15, 0.45
 
 
 class Facts(NamedTuple):
@@ -37,6 +41,36 @@ class Facts(NamedTuple):
     next: Array  # the entry to try next
 
 
+class Outcomes(NamedTuple):
+    """What a tree adds when its actions have K > 1 outcome slots.
+
+    Attributes:
+        exits: [N, B, A * K]. With one slot, the edges hold them.
+        sums: [N, B, A + 1, 6], each edge's `Sums`, and then the node's own terms in its parent's.
+        visits: [N, B], the simulations that reached each node.
+    """
+
+    exits: Array
+    sums: Array
+    visits: Array
+
+
+class Scales(NamedTuple):
+    """Counts and sums of squares [B] over a tree's transitions, to tell if its leaves are flat."""
+
+    transitions: Array
+    rewards: Array
+    errors: Array  # temporal differences
+    live: Array  # how many do not end the game
+    changes: Array  # of the value function along those, discounted
+
+    def flatness(self) -> Array:
+        """[B]: 1 if the leaves have no noise to speak of, falling to 0 if they may have."""
+        unforeseen = jnp.minimum(self.rewards, self.errors) / jnp.maximum(self.transitions, 1)
+        share = jnp.sqrt(self.changes / jnp.maximum(self.live * unforeseen, 1e-35))
+        return jnp.where(share < ROUGH, jnp.minimum((ROUGH - share) / (ROUGH - FLAT), 1), 0)
+
+
 class Tree(NamedTuple):
     """N nodes for each of B roots, with A actions of K outcome slots. Node 0 is the root.
 
@@ -46,13 +80,20 @@ class Tree(NamedTuple):
     Attributes:
         rows: [N, B, A + 2, 4], the edges and then the `Facts`, so that one read gets them all.
             An illegal action's prior is 0.
-        exits: [N, B, A * K]; None if K is 1, as the edges then hold them.
+        outcomes: None if K is 1.
         states: [N, B].
+        scales: [5, B], the `Scales`; None if the search does not ask whether its leaves are flat.
     """
 
     rows: Array
-    exits: Array | None
+    outcomes: Outcomes | None
     states: State
+    scales: Array | None
+
+    def flatness(self) -> Array:
+        if self.scales is None:
+            return jnp.zeros(self.rows.shape[1])
+        return Scales(*self.scales).flatness()
 
 
 def unpack(rows: Array) -> tuple[Array, Facts]:
@@ -67,8 +108,9 @@ class Climber(NamedTuple):
 
     node: Array
     facts: Facts
-    value: Array
+    value: Array  # this simulation's return; under a chance node, the mean return
     exit: Array
+    expanded: Array
 
 
 class Node(NamedTuple):
@@ -95,8 +137,12 @@ class Shape(NamedTuple):
     expansions: int  # for each simulation
     depth: int
     branches: backup.Branches
-    redraws_rewards: bool
     proves: bool
+    exact_leaves: bool
+    plain: bool = False
+    least_visits: int = 0  # for each root action
+    redraws_rewards: bool = False  # if they alone are random, at every visit
+    reward_outcomes: int = 0  # or else the `Choice` outcomes over which to sum each reward
 
     @property
     def nodes(self) -> int:
@@ -112,11 +158,6 @@ def _bound(game: Game) -> Any:
     return game.value_bound * (1 - 1e-6)  # allows for rounding
 
 
-def widening(visits: Any) -> Any:
-    """How many sampled outcomes an edge may have: a power of two near twice the root of visits."""
-    return 2 << sum(1 * (visits >= 4**k) for k in range(12))
-
-
 @jax.custom_batching.custom_vmap
 def _deepest(depths: Array) -> Array:
     """`max`, over a caller's `vmap` too. A loop with a batched length would copy the tree."""
@@ -128,15 +169,18 @@ def _deepest_of_all(_size: int, _batched: Any, depths: Array) -> tuple[Array, bo
     return _deepest(depths), False
 
 
+def _roots(node: Array) -> Array:
+    return jax.lax.broadcasted_iota(jnp.int32, node.shape, node.ndim - 1)
+
+
 def read(array: Array, node: Array, *more: Array) -> Array:
-    """Each root's entry at its own node [B]."""
-    at = array.at[(node, jnp.arange(len(node), dtype=jnp.int32), *more)]
+    """Each root's entry at its own node [..., B]."""
+    at = array.at[(node, _roots(node), *more)]
     return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def write(array: Array, where: Array, value: Array, node: Array, *more: Any) -> Array:
-    roots = jnp.arange(node.size, dtype=jnp.int32).reshape(node.shape)
-    at = array.at[(jnp.where(where, node, -1), roots, *more)]
+    at = array.at[(jnp.where(where, node, -1), _roots(node), *more)]
     return at.set(value, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
@@ -151,6 +195,13 @@ def store(array: Any, index: Any, rows: Any) -> Any:
     return jax.tree.map(
         lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, index, 0), array, rows
     )
+
+
+def _with_mean_reward(game: Game, state: State, action: Array, outcomes: int) -> backup.Successor:
+    """The one successor of an action whose `Choice` changes only the reward."""
+    follow = functools.partial(backup.Branches(outcomes, True).follow, game, state, action)
+    every = jax.vmap(follow)(jnp.arange(outcomes, dtype=jnp.int32))
+    return batch.take(every, 0)._replace(reward=(every.weight * every.reward).sum(), weight=1.0)
 
 
 class Grower:
@@ -169,6 +220,8 @@ class Grower:
         game, branches = self.game, self.shape.branches
 
         def one(state: State, entry: Array, seed: Seed) -> backup.Successor:
+            if self.shape.reward_outcomes:
+                return _with_mean_reward(game, state, entry, self.shape.reward_outcomes)
             if self.slots == 1:
                 return backup.simulate(game, state, entry, seed)
             draw = branches.draw(game, seed, entry % self.slots)
@@ -211,36 +264,36 @@ class Grower:
     def entry(self, states: State, node: Array, action: Array, visits: Array) -> Array:
         """The entries [B] of children for the next visits of these actions.
 
-        Successive visits follow a shifted van der Corput sequence, so outcomes come in their true
-        proportions and well spread. Sampled outcomes repeat, so that the tree also gets deeper.
+        Sampled outcomes come well spread, and repeat, so that the tree also gets deeper.
         """
         action, n = action.astype(jnp.int32), visits.astype(jnp.int32)
         if self.slots == 1:
             return action
-        n = (n if self.shape.branches.exact else n & (widening(n) - 1)).astype(jnp.uint32)
-        bits = range(self.shape.simulations.bit_length())
-        turn = self.turns.bits(node) + sum(((n >> k) & 1) << (31 - k) for k in bits)
-        u = (turn >> 8).astype(float) / 2**24
+        most = self.shape.simulations
         if not self.shape.branches.exact:
+            u = van_der_corput(self.turns.bits(node), n & (widening(n) - 1), most)
             return action * self.slots + (u * self.slots).astype(jnp.int32)
         assert isinstance(self.game.noise, Choice)
         weights = jax.vmap(functools.partial(self.game.noise.weights, self.game))(states, action)
-        return action * self.slots + jax.vmap(pick)(weights, u)
+        slot = jax.vmap(next_outcome, (0, 0, 0, None))(self.turns.fork(node), weights, n, most)
+        return action * self.slots + slot
 
     def grow(self, states: State) -> Tree:
         """The finished trees of live roots [B]."""
         root = jnp.zeros(len(self.noise.low), jnp.int32)
         value, sign, prior = self.evaluate(states, root > 0)
-        self.context, prior = self.rule._prepare(self.noise, prior)
+        self.context, prior = self.rule._prepare(self.shape, self.noise, prior)
 
         def empty(*shape: int, dtype: Any = float) -> Array:
             return jnp.zeros((self.shape.nodes, len(root), *shape), dtype)
 
-        actions = self.game.num_actions
+        actions, shape = self.game.num_actions, self.shape
+        sums = empty(actions + 1, len(Sums._fields))
         tree = Tree(
             empty(actions + 2, 4),
-            empty(actions * self.slots) if self.slots > 1 else None,
+            Outcomes(empty(actions * self.slots), sums, empty()) if self.slots > 1 else None,
             jax.tree.map(lambda x: empty(*x.shape[1:], dtype=x.dtype), states),
+            None if shape.plain or shape.exact_leaves else jnp.zeros((5, len(root))),
         )
         start = Node(prior.T, 0 * prior.T, 0 * prior.T, sign * value, sign * value)
         entry = self.entry(states, root, self.rule._at_root(start, 0, self.context), root)
@@ -255,7 +308,7 @@ class Grower:
         own = jnp.stack([x.astype(float) for x in facts], 1).reshape(-1, 2, 4)
         rows = jnp.concatenate([edges, own], 1)
         rows, states = store((tree.rows, tree.states), new, (rows, states))
-        return Tree(rows, tree.exits, states)
+        return tree._replace(rows=rows, states=states)
 
     def simulate(self, carry: tuple[Tree, Array, Facts], simulation: Array) -> tuple[Any, None]:
         """One simulation, from the trees and the nodes [B] at which it leaves them."""
@@ -266,17 +319,19 @@ class Grower:
             first + jnp.arange(self.shape.expansions, dtype=jnp.int32),
         )[0]
         closed = (facts.next == PROVEN) & self.shape.proves
-        climber = Climber(leaf, facts, facts.raw, jnp.where(closed, -leaf, leaf).astype(float))
+        exit_ = jnp.where(closed, -leaf, leaf).astype(float)
+        climber = Climber(leaf, facts, facts.raw, exit_, leaf < 0)
 
         def inside(_: int, carry: Any) -> Any:
-            rows, exits, climber = carry
-            moves = climber.facts.parent > 0
-            grown, above = self.climb(Tree(rows, exits, tree.states), climber, moves, simulation)
-            return grown.rows, grown.exits, backup.select(moves, above, climber)
+            rows, outcomes, climber = carry
+            moves, now = climber.facts.parent > 0, tree._replace(rows=rows, outcomes=outcomes)
+            grown, above = self.climb(now, climber, moves, simulation)
+            return grown.rows, grown.outcomes, backup.select(moves, above, climber)
 
-        start = tree.rows, tree.exits, climber
-        rows, exits, climber = jax.lax.fori_loop(1, _deepest(facts.depth), inside, start)
-        tree, top = self.climb(Tree(rows, exits, tree.states), climber, None, simulation)
+        start = tree.rows, tree.outcomes, climber
+        rows, outcomes, climber = jax.lax.fori_loop(1, _deepest(facts.depth), inside, start)
+        tree = tree._replace(rows=rows, outcomes=outcomes)
+        tree, top = self.climb(tree, climber, None, simulation)
         leaf = abs(top.exit).astype(jnp.int32)
         return (tree, leaf, unpack(read(tree.rows, leaf))[1]), None
 
@@ -293,7 +348,36 @@ class Grower:
         weight, parent = after.weight * abs(sign), jnp.where(grows, node, -1)
         born = Facts(value, sign, after.reward, weight, parent, entry, depth, first)
         tree = self.add(tree, new, after.state, prior, born)
+        if tree.scales is not None:
+            error = backup.one_step(after.reward, self.game.discount, value) - facts.raw
+            live, change = ~after.ended, self.game.discount * (value - facts.raw)
+            terms = Scales(grows, after.reward**2, error**2, live, live * change**2)
+            tree = tree._replace(scales=tree.scales + jnp.where(grows[None], jnp.stack(terms), 0))
         return tree, jnp.where(grows, index, node), backup.select(grows, born, facts)
+
+    def average(
+        self, tree: Tree, child: Climber, moves: Array, simulation: Array
+    ) -> tuple[Outcomes, Array]:
+        """Renew a child's part in its parent's chance node. Also gives that edge's Q [B]."""
+        assert tree.outcomes is not None
+        (exits, sums, visits), facts = tree.outcomes, child.facts
+        node, action = jnp.maximum(facts.parent, 0), facts.entry // self.slots
+        ended = facts.next == PROVEN
+        new = jnp.stack(Sums.of(facts.weight, facts.reward, child.value, ended, child.expanded), 1)
+        last = jnp.full_like(action, self.game.num_actions)
+        places = jnp.stack([node, child.node]), jnp.stack([action, last])
+
+        def renewed() -> Array:
+            total, old = read(sums, *places)
+            return jnp.stack([total + (new - old), new])
+
+        both = made_whole(renewed, simulation >= 0)  # or XLA would read again, from a copy
+        outcomes = Outcomes(
+            write(exits, moves, child.exit, node, facts.entry),
+            write(sums, moves[None], both, *places),
+            write(visits, moves, read(visits, child.node) + 1, child.node),
+        )
+        return outcomes, Sums(*both[0].T).q(self.game.discount, tree.flatness())
 
     def climb(
         self, tree: Tree, child: Climber, moves: Any, simulation: Array
@@ -302,7 +386,7 @@ class Grower:
 
         `moves` [B] says which roots take part; None means all, with the root as the parent.
         """
-        at_root, exits = moves is None, tree.exits
+        at_root, outcomes = moves is None, tree.outcomes
         node, action = jnp.maximum(child.facts.parent, 0), child.facts.entry // self.slots
         moves = node == 0 if at_root else moves
         states, reward = self.state(tree.states, node), child.facts.reward
@@ -317,6 +401,8 @@ class Grower:
         value, visits = backup.one_step(reward, self.game.discount, child.value), old[VISITS] + 1
         value = jnp.where(old[EXIT] < 0, old[MEAN], value)
         mean = jnp.where(child.exit < 0, value, old[MEAN] + (value - old[MEAN]) / visits)
+        if outcomes is not None:
+            outcomes, mean = self.average(tree, child, moves, simulation)
         edge = jnp.stack([old[PRIOR], visits, mean, child.exit], 1)
         taken = jnp.arange(self.game.num_actions)[:, None] == action[None]
         edges = made_whole(lambda: jnp.where(taken[None], edge.T[:, None], edges), simulation >= 0)
@@ -328,9 +414,12 @@ class Grower:
         )
         chosen = backup.select(choice == action, edge, _at(row, choice)).T
         entry, below = self.entry(states, node, choice, chosen[VISITS]), chosen[EXIT]
-        if exits is not None:
-            exits = write(exits, moves, child.exit, node, child.facts.entry)
-            below = read(exits, node, entry)
+        if outcomes is not None:
+            below = read(outcomes.exits, node, entry)
+            # The node's own estimate counts as one return, unless it is flat or above a set depth.
+            own = (1 - tree.flatness()) * (self.shape.expansions == 1)
+            returns = (edges[VISITS] * edges[MEAN]).sum(0)
+            value = (own * facts.raw + returns) / (own + edges[VISITS].sum(0))
         leaves = jnp.where(below != 0, abs(below), node)
         if self.shape.proves and not at_root:
             exact = facts.sign * jnp.where(best, seen.q, -backup.WORST).max(0)
@@ -342,4 +431,5 @@ class Grower:
         if self.shape.redraws_rewards:
             average = child.facts.reward + (reward - child.facts.reward) / visits
             rows = write(rows, moves, average, child.node, self.game.num_actions, 2)
-        return Tree(rows, exits, tree.states), Climber(node, facts, value, leaves)
+        above = Climber(node, facts, value, leaves, node >= 0)
+        return tree._replace(rows=rows, outcomes=outcomes), above

@@ -173,7 +173,7 @@ def test_searches_agree_with_value_iteration(key, search, seed):
 
 
 @pytest.mark.parametrize(
-    "search", [jaxeis.SparseSampling(1), jaxeis.PUCT(64)], ids=["sparse", "puct"]
+    "search", [jaxeis.SparseSampling(1), jaxeis.PUCT(64, exact_leaves=True)], ids=["sparse", "puct"]
 )
 def test_piglet(key, search):
     game = Pig(2, (0, 1))

@@ -28,6 +28,25 @@ class Convolutional(nnx.Module):
         return jnp.tanh(output[0]), output[1:]
 
 
+def _lines():
+    """Connect Four's 69 lines of four, as a matrix [42, 69] from squares to lines."""
+    lines = [
+        [(row + k * down) * 7 + column + k * right for k in range(4)]
+        for down, right in [(0, 1), (1, 0), (1, 1), (1, -1)]
+        for row in range(6 - 3 * down)
+        for column in range(7)
+        if 0 <= column + 3 * right < 7
+    ]
+    return np.eye(42)[lines].sum(1).T
+
+
+def open_lines(x):
+    """A Connect Four heuristic: the stones on lines still open, and a taste for the centre."""
+    own, other = x.reshape(42, 2).T @ _lines()
+    score = (own**2 * (other == 0) - other**2 * (own == 0)).sum()
+    return jnp.tanh(0.03 * score), -0.3 * abs(jnp.arange(7) - 3.0)
+
+
 def mctx_search(env, network, rule, simulations, key, states, noise=0.0):
     def evaluate(states):
         value, logits = jax.vmap(lambda x: network(x.ravel().astype(float)))(states.observation)
@@ -77,6 +96,8 @@ class Board:
         self.network = lambda x: (jnp.tanh((x @ weights)[0]), (x @ weights)[1:])
         if evaluator == "convolutional":
             self.network = Convolutional(shape, actions)
+        if evaluator == "open lines":
+            self.network = open_lines
 
     def positions(self, count, moves=4):
         """After this many random moves (a number, or [count]), stopping short of any ending."""
@@ -97,3 +118,14 @@ class Board:
             return found.action, found.action_weights
 
         return jax.jit(search)
+
+    def points(self, first, second, starts):
+        """The first policy's points [2 * count] from the starts [count], with each colour."""
+        step, points = jax.jit(jax.vmap(self.env.step)), []
+        for side, players in enumerate([(first, second), (second, first)]):
+            states, total, ply = starts, 0, 0
+            while not states.terminated.all():
+                states = step(states, players[ply % 2](states))
+                total, ply = total + states.rewards, ply + 1
+            points.append(total[jnp.arange(len(total)), starts.current_player ^ side])
+        return (1 + np.concatenate(points)) / 2

@@ -10,7 +10,7 @@ import jaxeis
 from tests import oracles
 
 from .boards import SEARCHES, Board
-from .harness import KEY, once, race, report, scaled
+from .harness import KEY, interval, once, race, report, scaled
 
 
 def _compare(board, label, rule, roots, simulations, target):
@@ -124,6 +124,20 @@ def _endgames(board, moves):
     return jax.tree.map(lambda x: x[~states.terminated], states)
 
 
+def match(quick: bool) -> None:
+    """Connect Four against mctx at equal simulations, from four random moves, with each colour."""
+    board = Board("connect_four", "open lines")
+    starts = board.positions(4 if quick else 1024)
+    for rule in SEARCHES:
+        for simulations in [4] if quick else [64, 128]:
+            ours, theirs = board.ours(rule, simulations), board.theirs(rule, simulations)
+            points = board.points(
+                lambda s, f=ours: f(s).action, lambda s, f=theirs: f(s)[0], starts
+            )
+            figure = f"{interval(100 * points)}% of the points"
+            report(f"Connect Four, {rule}, {simulations}", figure, "50%", points.mean() >= 0.5)
+
+
 def stochastic(quick: bool) -> None:
     """Root error on the case study with exact leaves, against mctx with the noise in 16 bins."""
     from .baselines import leaf
@@ -173,7 +187,8 @@ def stochastic(quick: bool) -> None:
     for rule, search in SEARCHES.items():
         for simulations in [8] if quick else [512, 256, 128]:  # the most that take no longer
             (ours,) = race(
-                lambda s=search(simulations): s(KEY, game, leaf, states).value, repeats=2
+                lambda s=search(simulations, exact_leaves=True): s(KEY, game, leaf, states).value,
+                repeats=2,
             )
             if ours.warm <= peer.warm:
                 break
@@ -182,11 +197,13 @@ def stochastic(quick: bool) -> None:
             f"against {error(peer.result):.3f} in {peer.warm:.2f} s"
         )
         report(
-            f"case study RMSE, {rule}",
+            f"case study RMSE, {rule}, exact_leaves",
             figure,
             "half",
             error(ours.result) <= error(peer.result) / 2 and ours.warm <= peer.warm,
         )
+        mean_return = search(simulations)(KEY, game, leaf, states).value
+        report(f"case study RMSE, {rule}, the mean return", f"{error(mean_return):.3f}")
 
 
-PARTS = [speed, large, strength, stochastic]
+PARTS = [speed, large, strength, match, stochastic]

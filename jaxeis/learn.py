@@ -53,7 +53,7 @@ def choose(game: Game, random: bool) -> EIS:
     depth = max(1, min(4, int(np.log(32.5) / np.log(max(2, actions * width)))))
     search: Any = SparseSampling(depth, width)
     if (contest and not random) or actions * width > 256:
-        search = GumbelMCTS(32)
+        search = GumbelMCTS(32, exact_leaves=True)  # the mean return is not the optimal value
     hidden = (64, 64) if rules.num_features(game) <= 16 else (128, 128)
     horizon = min(200.0, 2 / max(1 - float(game.discount), 1e-9))
     anywhere = 0.25 if overrides(game, "initial_state") else 1.0

@@ -49,15 +49,17 @@ class Quadrature(NamedTuple):
         if not isinstance(noise, Uniform | Choice):
             return noise.draw(seed, index, self.count), 1.0
         shift = seed.uniform() if shift is None else shift
-        cube = noise if isinstance(noise, Uniform) else Uniform()
-        point = cube.lattice_point(seed, index, self.count, shift)
         if isinstance(noise, Choice):
-            return point, 1.0
-        share = MEAN_SQUARE ** (1 / point.size)
+            return Uniform().lattice_point(seed, index, self.count, shift), 1.0
+        size = math.prod(noise.shape)
+        # In more dimensions a lattice is coarse, so its second half mirrors its first.
+        half = self.count if size == 1 else (self.count + 1) // 2
+        mirrored = index >= half
+        x = normal(noise.lattice_point(seed, index - mirrored * half, half, shift))
+        share = MEAN_SQUARE ** (1 / size)
         scale = 1 + self.boost * (math.sqrt(share**2 + share * math.sqrt(share**2 - 1)) - 1)
-        x = normal(point)
         ratio = jnp.exp((jnp.log(scale) - (scale**2 - 1) * x**2 / 2).sum())
-        z = jnp.clip(scale * x, -TAIL, TAIL)
+        z = jnp.clip(jnp.where(mirrored, -scale, scale) * x, -TAIL, TAIL)
         return z if isinstance(noise, Normal) else jax.scipy.special.ndtr(z), ratio
 
     def follow(self, game: Game, state: State, action: Array, draw: Any) -> Successor:

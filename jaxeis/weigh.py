@@ -20,7 +20,6 @@ from .table import Table
 from .walk import Visited
 
 MARGIN = 2  # standard errors
-SAFETY = 1.25  # the worst of a sample of states falls short of the worst of all
 NEGLIGIBLE = 1e-4  # the reach below which a state where the simulator fails is passed over
 
 
@@ -113,6 +112,9 @@ def _verdict(sample: Sample, discount: float) -> Verdict:
     found = [_gap(game, sure)]
     found.append(found[0] if abs(sure - chances)[:, :-1].max() < 1e-6 else _gap(game, chances))
     (error, _, visits), (shortfall, noise, more) = found
+    # The worst of a sample of states falls short of the worst of all, and more in more dimensions.
+    dimensions = (np.ptp(sample.visited.features[sample.visited.start], axis=0) > 0).sum()
+    safety = np.clip(1 + dimensions / 6, 1.25, 2.25)
 
     worse = np.where(
         abs(table.rewards[played, states]) > abs(table.rewards[top, states]), played, top
@@ -120,11 +122,11 @@ def _verdict(sample: Sample, discount: float) -> Verdict:
     own = sample.residuals[np.arange(len(node)), :, greedy[node]]
     # States with the same features can differ, and pooling must not average that away.
     unpooled = abs(own.mean(1)) - 2 * MARGIN * own.std(1)
-    floor = SAFETY * unpooled[sample.visited.start].max()
+    floor = unpooled[sample.visited.start].max()
     return Verdict(
-        max(error, floor),
-        max(shortfall, floor),
-        noise,
+        safety * max(error, floor),
+        safety * max(shortfall, floor),
+        safety * noise,
         table.rewards[worse, states][node],
         np.sqrt(game.variances[worse, states])[node],
         np.maximum(visits, more)[node],
@@ -159,7 +161,7 @@ def _gap(game: _ErrorGame, chances: np.ndarray) -> tuple[float, float, np.ndarra
         placed = np.where(states == starts[:, None], 0, visits) ** 2 @ (rough**2 / 2)
         gap = max(gap, (sign * visits @ rewards + MARGIN * np.sqrt(drawn + placed)).max())
         noise, most = max(noise, 2 * MARGIN * np.sqrt(drawn.max())), np.maximum(most, visits.max(0))
-    return SAFETY * gap, SAFETY * noise, most
+    return gap, noise, most
 
 
 def _error_game(sample: Sample, discount: float) -> tuple[_ErrorGame, np.ndarray, np.ndarray]:

@@ -109,7 +109,8 @@ class _Schedule(NamedTuple):
         total = records * (stride * each + rounds + 2) + block * (2 + 2 * rounds + runs)
         if looks_ahead(policy):
             total += effort.lanes * game.num_actions * Quadrature.of(game, policy.model.width).count
-        return _Schedule(*(xp.asarray(x).astype(np.int32) for x in (stride, rounds, runs)), total)
+        stride, rounds, runs = (xp.asarray(x).astype(np.int32) for x in (stride, rounds, runs))
+        return _Schedule(stride, rounds, runs, total)
 
 
 def cost(game: Game, policy: Any, effort: Effort) -> int:
@@ -150,9 +151,11 @@ def _audit(prober: Prober, game: Game, policy: Any, effort: Effort, suspicion: A
     schedule = _Schedule.of(xp, game, policy, effort)
 
     def starts(index: Any) -> Visited:
-        return prober.walk(prober.seeds(0, index + 2, effort.walkers), np.int32(0), np.False_)[0]
+        return prober.walk(
+            prober.seeds(0, index + 2, effort.walkers), np.int32(0), np.False_
+        ).visited
 
-    walked, episode = prober.walk(prober.seeds(0, 0, effort.walkers), schedule.stride, np.True_)
+    walked, episode, _ = prober.walk(prober.seeds(0, 0, effort.walkers), schedule.stride, np.True_)
     fresh, decay = starts(-1), xp.asarray(1 - game.discount, jnp.result_type(float))
     frame = _frame(xp, batch.concatenate([walked, fresh], xp))
     # A policy that looks ahead is too dear to ask at every state.
@@ -261,7 +264,9 @@ def _measure_closely(
     sample = Sample(
         visited._replace(states=None, features=setting.frame.place(visited.features)),
         xp.arange(size) >= size // 2,
-        *batch.take((first.maximizer, first.legal, first.chances), slice(size)),
+        first.maximizer[:size],
+        first.legal[:size],
+        first.chances[:size],
         (estimates[0] if exact else estimates.sum(0)).swapaxes(0, 1),
         jax.tree.map(joined, first.edges, stray),
     )

@@ -166,7 +166,10 @@ def map_on_host(function: Callable[[Any], Any], items: Any, block: int) -> Any:
 
 def brief(function: Callable[..., Any]) -> Any:
     """`jit` for a function that the host calls, and that takes longer to compile than to run."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    if jax.__version_info__ < (0, 11):  # its older emitters compile in half the time
+        options["xla_cpu_use_fusion_emitters"] = False
+    return jax.jit(function, compiler_options=options)
 
 
 @brief

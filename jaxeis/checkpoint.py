@@ -19,7 +19,7 @@ def _identify(value: Any) -> Any:
     if isinstance(value, Struct):
         fields = fields_of(value)
         # A setting that is newer than format 1 counts only where it is used, so old runs resume.
-        for field in dataclasses.fields(value):
+        for field in vars(type(value))["__dataclass_fields__"].values():
             if "since" in field.metadata and fields[field.name] == field.default:
                 del fields[field.name]
         return [type(value).__qualname__, {name: _identify(x) for name, x in fields.items()}]

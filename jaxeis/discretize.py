@@ -17,7 +17,7 @@ from scipy import sparse
 
 from . import batch, rules
 from .audit import FULL, Effort
-from .backup import WORST, safe_action
+from .backup import WORST, safe_action, select
 from .core import Game, State
 from .freeze import freeze
 from .functions import Value
@@ -129,23 +129,27 @@ def cost(game: Game, states: int, width: int) -> int:
 
 @batch.brief
 def _simulate(game: Game, knots: Knots, runs: Array, items: Any) -> Any:
+    """For N (state, seed, run): nodes and shares [N, A, M, 2**D], -1 being the ending; rewards and
+    legality [N, A]; and movers [N]."""
     rule = Quadrature.of(game, RUN * runs)
 
     def branch(state: State, action: Array, draw: Any) -> Any:
         after = rule.follow(game, state, safe_action(game, state, action), draw)
-        side, x, _ = view(game, after.state)
-        nodes, shares = knots.stencil(side, x)
-        shares = jnp.where(after.ended, jnp.arange(len(nodes)) == 0, shares)
-        return jnp.where(after.ended, -1, nodes), after.weight * shares, after.weight * after.reward
+        return view(game, after.state)[:2], after.ended, after.weight, after.weight * after.reward
 
     def run(state: State, seed: Seed, run: Array) -> Any:
         indices = jnp.arange(run_length(game), dtype=jnp.int32) * runs + run
         draws = jax.vmap(functools.partial(rule.draw, game, seed))(indices)
         every = jax.vmap(jax.vmap(branch, (None, None, 0)), (None, 0, None))
-        nodes, shares, rewards = every(state, jnp.arange(game.num_actions, dtype=jnp.int32), draws)
-        return nodes, shares, rewards.sum(1), rules.legal(game, state), rules.maximizer(game, state)
+        found = every(state, jnp.arange(game.num_actions, dtype=jnp.int32), draws)
+        return *found, rules.legal(game, state), rules.maximizer(game, state)
 
-    return jax.vmap(run)(*items)
+    seen, ended, weights, rewards, legal, maximizer = jax.vmap(run)(*items)
+    # One `vmap`, as each more would trace the search among the knots again.
+    stencils = jax.vmap(knots.stencil)(*batch.reshape(seen, 3, (ended.size,)))
+    nodes, shares = batch.reshape(stencils, 1, ended.shape)
+    shares = select(ended, jnp.zeros_like(shares).at[..., 0].set(1), shares) * weights[..., None]
+    return jnp.where(ended[..., None], -1, nodes), shares, rewards.sum(2), legal, maximizer
 
 
 def _rows(

@@ -31,6 +31,11 @@ class Expectation(NamedTuple):
     noise: float
     size: float
 
+    @property
+    def spacing(self) -> float:
+        """The error that is owed to interpolation."""
+        return max(need.max(initial=0) for side in self.needs for need in side)
+
     def at(self, visited: Visited) -> np.ndarray:
         """The residual [N, D + 1] to expect at N states: from each axis, and from the draws."""
         found = np.zeros((len(visited.side), len(self.axes[0]) + 1))
@@ -93,7 +98,7 @@ def _importance(region: Region, finite: Discretization, solved: Solved) -> tuple
     discount = float(finite.original.discount)
     chain = (discount * finite.table.transitions[solved.actions * size + np.arange(size)]).T
     term = np.bincount(placement.alias(), starts / starts.sum(), size)
-    total = term.copy()
+    total = term.astype(float)
     for _ in range(MAX_SWEEPS):
         total += (term := chain @ term)
         if term.sum() < 0.01:

@@ -48,9 +48,9 @@ def freeze(game: AnyGame, rewards: Any = None) -> AnyGame:
     known = _known(structure, tuple(map(jax.typeof, leaves)), rewards, jnp.result_type(float))
     if "reach" not in known or not known["reach"].unchanged():
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
-        known["code"] = _trace(structure.unflatten(specs), rewards)
+        known["code"] = _trace(jax.tree.unflatten(structure, specs), rewards)
         known["reach"] = Reach([rewards, *_static_parts(structure)])
-    frozen = with_code(structure.unflatten(leaves), known["code"])
+    frozen = with_code(jax.tree.unflatten(structure, leaves), known["code"])
     vars(frozen).update((name, x) for name, x in vars(game).items() if name == "_cache")
     return frozen
 
@@ -68,7 +68,8 @@ def _static_parts(structure: Any) -> list[Any]:
 
 def _trace(game: Game, rewards: Any) -> Code:
     """From a game whose leaves are shapes."""
-    methods, texts = {}, [repr(game.mover_view)]
+    methods: dict[str, Callable[..., Any]] = {}
+    texts = [repr(game.mover_view)]
 
     def add(name: str, function: Callable[..., Any], *specs: Any) -> None:
         # A method that cannot be traced is left to raise its error where it is needed.

@@ -66,7 +66,7 @@ class GaussianGame(Learned):
 
     def _inputs(self, state: State) -> Array:
         x = (rules.features(self, state) - self.frame.shift) * self.frame.factor
-        if _players(self.source) == 1:
+        if len(self.frame.low) == 1:
             return x
         return jnp.append(x, backup.sign(rules.maximizer(self, state)).astype(float))
 

@@ -31,7 +31,7 @@ class Nodes(Struct):
         Fractions extrapolate by up to `overhang` cells past the nodes, and then stay constant.
         """
         size, *strides = self._strides()
-        index, fractions = jnp.where(side, size[0], 0), []
+        index, fractions = pick_row(jnp.cumsum(size) - size, side), []
         for (below, fraction), stride in zip(self.locate(side, x), strides, strict=True):
             index += below.astype(jnp.int32) * pick_row(stride, side)
             fractions.append(jnp.clip(fraction, -overhang, 1 + overhang))

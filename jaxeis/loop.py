@@ -77,9 +77,9 @@ def drive(
     saves = saves_of(checkpoint, (key, identity))
     if saved := saves.read():
         leaves, structure = jax.tree.flatten(state)
-        if list(map(np.shape, leaves)) != list(map(np.shape, saved.get("leaves", ()))):
+        if len(leaves) != len(saved.get("leaves", ())):
             raise saves.refusal()
-        state, history = structure.unflatten(saved["leaves"]), saved["history"]
+        state, history = jax.tree.unflatten(structure, saved["leaves"]), saved["history"]
         rows = [dict(zip(history, row, strict=True)) for row in zip(*history.values(), strict=True)]
         if len(rows) > iterations:
             raise ValueError(f"The checkpoint is at iteration {len(rows)}, past {iterations}.")

@@ -124,6 +124,7 @@ class Neighborhood(Struct):
 
     def __call__(self, game: Game, state: State) -> tuple[Array, Array]:
         side, x, factor = view(game, state)
+        side &= (self.index.points[:, -1] == _APART).any()  # or the fit did not know of two players
         point = _place(side[None], x[None], self.shift, self.factor)[0]
         distances, ids = self.index.nearest(point, self.k)
         weights = self.weights[ids] * (distances < _APART**2 / 2)[:, None]

@@ -75,7 +75,7 @@ class Neural(Struct):
         targets = jnp.where(weights > 0, values - mean[0], 0) / jnp.where(scale > 0, scale, 1)[0]
         legal = jax.vmap(lambda state: rules.legal(game, state))(examples.states)
         x, seed = jax.vmap(model.standardise)(x), Seed.of(key)
-        apart = model.users and rules.sides(game) == 2
+        apart = model.users and len(model.networks) == 2
         own = [_own_rows(seed, side == player) for player in (False, True)] if apart else []
 
         def inputs(rows: Array) -> list[Array]:
@@ -135,7 +135,7 @@ class Heads(Struct):
     ) -> tuple[Array, Array]:
         """`raw`, with features [D] for each network."""
         flat = jnp.zeros(game.num_actions)
-        if not self.users and rules.sides(game) == 2:
+        if not self.users and len(self.networks[0].params[0]) > len(self.shift):  # takes the side
             inputs = [jnp.append(x, jnp.where(side, -1, 1).astype(x.dtype)) for x in inputs]
         outputs = [net(x, training) for net, x in zip(self.networks, inputs, strict=True)]
         if not self.users:

@@ -1,5 +1,6 @@
 """Find a state of the game for each node of a grid."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -64,7 +65,7 @@ def place(game: Game, region: Region, axes: Axes) -> Placement:
             guesses = _with_copies(seen, owner.ravel()[_nearest(owner >= 0)], wanted)
             scale = np.array([np.ptp(axis) / len(axis) or 1 for axis in knots])
             nodes = batch.map_on_host(
-                lambda x, s=scale: _project(game, s, x), (guesses, wanted), BLOCK
+                functools.partial(_project, game, scale), (guesses, wanted), BLOCK
             )
         else:
             nodes = rules.unflatten(game, wanted)

@@ -17,7 +17,7 @@ from .core import Game
 from .functions import Value
 from .measure import Measured, measure, measure_on_host
 from .seeds import Seed
-from .walk import Visited, look, look_on_host, walk, walk_on_host
+from .walk import Walk, look, look_on_host, walk, walk_on_host
 
 
 class Prober(NamedTuple):
@@ -25,7 +25,7 @@ class Prober(NamedTuple):
 
     xp: Any
     seed: Seed
-    walk: Callable[..., tuple[Visited, Array]]
+    walk: Callable[..., Walk]
     measure: Callable[..., Measured]
     look: Callable[..., tuple[Array, Array, Array]]
 
@@ -39,7 +39,7 @@ class Prober(NamedTuple):
             game, value, policy = jax.device_put(jax.device_get((game, value, policy)))
             programs, seed = (
                 (walk_on_host, measure_on_host, look_on_host),
-                Seed(*map(np.asarray, seed)),
+                jax.tree.map(np.asarray, seed),
             )
         fixed = (game, policy), (game, value, policy), (game,)
         return Prober(xp, seed, *(bind(f, *x) for f, x in zip(programs, fixed, strict=True)))

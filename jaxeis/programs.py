@@ -58,7 +58,7 @@ class Program:
 def _inner_constants(jaxpr: Any) -> Iterator[Any]:
     """The arrays that a jaxpr's text leaves out, other than its own constants."""
     for equation in jaxpr.eqns:
-        yield from (x.val for x in equation.invars if isinstance(x, Literal) and x.aval.shape)
+        yield from (x.val for x in equation.invars if isinstance(x, Literal) and np.ndim(x.val))
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
                 yield from getattr(inner, "consts", ())

@@ -24,6 +24,7 @@ from .seeds import Seed
 from .stages import FINEST, MAX_STAGES, Budget, Stage
 
 MAX_ENDLESS = 3  # stages in a row whose value is not finite; a coarse grid can miss an ending
+HOPEFUL = 8  # about the most by which one stage cuts the error
 ENDLESS = "does not converge: play can go on for ever with rewards; use a discount below 1"
 
 
@@ -49,8 +50,11 @@ class _Progress(NamedTuple):
         }
 
     def restored(self, saved: dict[str, Any]) -> "_Progress":
-        stage, seen = saved["stage"], jax.tree.structure(self.region.seen).unflatten(saved["seen"])
-        stage = stage and Stage(*stage[:2], Effort(*stage[2]))
+        stage, seen = (
+            saved["stage"],
+            jax.tree.unflatten(jax.tree.structure(self.region.seen), saved["seen"]),
+        )
+        stage = stage and Stage(stage[0], stage[1], Effort(*stage[2]))
         return _Progress(stage, saved["solution"], self.region._replace(seen=seen))
 
 
@@ -122,8 +126,18 @@ def _advance(
         )
         return budget.advice(ahead, errors, expected.size) if isinstance(ahead, str) else ahead
 
-    # Only a full audit may end the run, so a quick one is made only if there is room for both.
-    both = stage.effort != full and spent + budget.audits(stage.effort, full) <= budget.calls
+    # Only a full audit may end the run, so a quick one is made only if there is room for both,
+    # and the run seems to need another stage.
+    hopeful = (
+        last
+        and last.error < HOPEFUL * tolerance
+        and expected.spacing + expected.noise < tolerance / 2
+    )
+    both = (
+        not hopeful
+        and stage.effort != full
+        and spent + budget.audits(stage.effort, full) <= budget.calls
+    )
     for index, effort in enumerate([stage.effort, full] if both else [full], 1):
         found = audit(seed.child(index), game, *audited, effort, suspicion)
         spent += int(found.transitions)

@@ -24,11 +24,13 @@ Axes = list[list[np.ndarray]]  # each player's knots along each axis
 
 
 class Region(NamedTuple):
-    """The live states [N] seen in a game, on the host, and the simulator calls that found them."""
+    """The live states [N] seen in a game, on the host, the simulator calls that found them; and
+    whether the walks met a fault."""
 
     seen: Visited
     sides: int
     transitions: int
+    faulty: bool
 
     @property
     def whole(self) -> np.ndarray:
@@ -108,9 +110,10 @@ def survey(seed: Seed, game: Game, effort: Effort, policy: Any = None) -> Region
     bound, found = jax.device_put((game, policy)), []
     for index, stride in enumerate(strides):
         seeds = seed.child(index).child(np.arange(effort.walkers))
-        found.append(jax.device_get(walk_on_host(*bound, seeds, np.int32(stride), np.False_)[0]))
-    seen = batch.concatenate(found)
-    if not (seen.live & seen.start).any():
+        found.append(jax.device_get(walk_on_host(*bound, seeds, np.int32(stride), np.False_)))
+    seen = batch.concatenate([walk.visited for walk in found])
+    faulty = any(walk.faulty for walk in found)
+    if not (seen.live & seen.start).any() and not faulty:
         raise ValueError(f"{type(game).__name__}.sample_state gives no live, finite state.")
     calls = records * int(np.maximum(strides, 1).sum())
-    return Region(batch.take(seen, seen.live), rules.sides(game), calls)
+    return Region(batch.take(seen, seen.live), rules.sides(game), calls, faulty)

@@ -36,7 +36,7 @@ class Revealed(Wrapper):
     def features(self, state: State) -> Array:
         leaves, structure = jax.tree.flatten(state)
         leaves = [jnp.zeros_like(x) if k in self.idle else x for k, x in enumerate(leaves)]
-        state = structure.unflatten(leaves)
+        state = jax.tree.unflatten(structure, leaves)
         return flatten(state) if self.whole else rules.features(self.source, state)
 
 
@@ -54,7 +54,8 @@ def explore(
 
     game = _without_idle(game)
     region, calls = surveyed(game)
-    if not (region and overrides(game, "features") and rules.state_size(game) <= MAX_COORDINATES):
+    own = overrides(game, "features") and rules.state_size(game) <= MAX_COORDINATES
+    if not (own and region and len(region.seen.live)):
         return game, region, calls
     revealed, more = _with_hidden(seed.child(1), game, region.seen.states)
     region, again = (region, 0) if revealed is game else surveyed(revealed)
@@ -76,7 +77,7 @@ def _with_hidden(seed: Seed, game: Game, states: State) -> tuple[Game, int]:
     rng, calls = np.random.default_rng(np.array(seed)), 0
     first, other = (batch.take(states, rng.integers(batch.size(states), size=TWINS)) for _ in "ab")
     for coordinate in np.flatnonzero(~np.isin(owners, idle)):
-        twins = _swapped(first, other, coordinate)
+        twins = _swapped(first, other, int(coordinate))
         views = [jax.device_get(look_on_host(game, x)) for x in (first, twins)]
         both = views[0][0] & views[1][0]
         if not _same(*(batch.take(view[1:], both) for view in views)):
@@ -96,7 +97,7 @@ def _swapped(states: State, others: State, coordinate: int) -> State:
         chosen = (np.arange(leaf[0].size) == coordinate).reshape(leaf.shape[1:])
         swapped.append(np.where(chosen, other, leaf))
         coordinate -= leaf[0].size
-    return structure.unflatten(swapped)
+    return jax.tree.unflatten(structure, swapped)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -53,8 +53,8 @@ def solve(
     if isinstance(game, TabularGame):
         return _exactly(game, None, tolerance, saves, 0)
     finite, spent = may_be_finite(key, game), CALLS
-    check_play(game, key, dead_ends=finite)
     if finite:
+        check_play(game, key, dead_ends=True)
         fan = game.num_actions * (exact_outcomes(game) or 0)
         limit = int(max(1, min(1.5e6, 2**25 / rules.state_size(game), budget / 4 / fan)))
         with contextlib.suppress(TooLarge):
@@ -62,6 +62,8 @@ def solve(
         spent += limit * fan
     seed = Seed.of(key, np)
     seen, region, calls = explore(seed, game, Effort.of(game, full_draws(budget)), blank_policy)
+    if not region or region.faulty:  # the survey's walks check the same, but cannot name a fault
+        check_play(game, key, dead_ends=False)
     if region and fits(region):
         region = region._replace(transitions=spent + calls)
         return refine(seed.child(2), seen, region, tolerance, budget, saves)
@@ -93,7 +95,7 @@ def _exactly(game: Game, limit: int | None, tolerance: float, saves: Any, spent:
         solution = solution.replace(
             message=f"solved exactly, but rounding exceeds the tolerance{advice}"
         )
-    error, spent = solution.error, spent + solution.transitions
+    error, spent = solution.error, spent + int(solution.transitions)
     converged = bool(error <= tolerance) and solution.message != INTERRUPTED
     history = {"error": np.array([error]), "transitions": np.array([spent])}
     solution = solution.replace(converged=converged, transitions=spent, history=history)

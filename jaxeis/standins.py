@@ -22,10 +22,10 @@ def stand_ins(
 
     common, rare = np.flatnonzero(random), np.flatnonzero(~random)
     tree = KDTree(places[common])
-    distance, nearest = tree.query(successors)
+    distance, nearest = tree.query(successors, workers=-1)
     nearest = common[nearest]
     if len(rare):
-        other, suspect = KDTree(places[rare]).query(successors)
+        other, suspect = KDTree(places[rare]).query(successors, workers=-1)
         nearest = np.where(other < SUSPECT_SHARE * distance, rare[suspect], nearest)
     gaps, near = tree.query(places, 2)
     spacing = np.minimum(np.where(random, gaps[:, 1], gaps[:, 0]), 1)

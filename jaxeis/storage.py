@@ -162,7 +162,9 @@ def _decode(node: Any, arrays: list[np.ndarray], parts: Any) -> Any:
             leaves, structure = jax.tree.flatten(part)
             if isinstance(part, Game) and list(map(np.shape, leaves)) != list(map(np.shape, saved)):
                 continue
-            filled = structure.unflatten([saved.pop(0) if is_array(x) else x for x in leaves])
+            filled = jax.tree.unflatten(
+                structure, [saved.pop(0) if is_array(x) else x for x in leaves]
+            )
             return freeze(filled) if isinstance(filled, Game) else filled
     name, settings, _ = node["yours"]
     raise CheckpointError(

@@ -1,5 +1,6 @@
 """Find where play can lead, with walkers that follow the policy, wander, or climb outwards."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,9 @@ from jax import Array
 
 from . import backup, batch, rules
 from .core import Game, State, overrides
-from .functions import greedy_logits, looks_ahead, policy_chances
+from .functions import Policy, looks_ahead, policy_chances
 from .quadrature import Quadrature
-from .seeds import Seed, pick
+from .seeds import Seed
 
 RECORDS = 32  # states kept from each walker
 MIN_MOVES, MAX_MOVES = 512, 2**16  # of a walker; a climber wastes most of its moves
@@ -40,6 +41,15 @@ class Visited(NamedTuple):
     usual: Any
 
 
+class Walk(NamedTuple):
+    """`episode` is the moves of the longest, or infinite if episodes do not end. `faulty` says
+    that a live state had no legal action, or a reward or feature that was not finite."""
+
+    visited: Visited
+    episode: Any
+    faulty: Any
+
+
 class _Place(NamedTuple):
     state: State
     reach: Array
@@ -53,6 +63,7 @@ class _Walker(NamedTuple):
     habit: Array  # the last random action
     over: Array
     longest: Array  # [2]: the moves of the longest episode that ended, and of any episode
+    faulty: Array
 
 
 def calls_per_move(game: Game, policy: Any) -> int:
@@ -68,25 +79,28 @@ def walking_stride(xp: Any, game: Game, affordable: Any) -> Any:
     return xp.floor(xp.maximum(xp.minimum(wanted, affordable / 2), 1))
 
 
-def _chances(game: Game, policy: Any, state: State, seed: Seed) -> Array:
-    if not looks_ahead(policy):
-        return policy_chances(game, policy, state)
+def _preferred(game: Game, policy: Any, state: State, seed: Seed) -> Array:
+    """The policy's most probable action."""
+    if not isinstance(policy, Policy):
+        return policy_chances(game, policy, state).argmax().astype(jnp.int32)
 
     def value(state: State) -> Array:
         return policy.model.model(policy.game, state)[0][0]
 
-    q = backup.action_values(game, value, state, seed, WALKING_WIDTH)
-    return jnp.exp(greedy_logits(game, state, q))
+    if looks_ahead(policy):
+        q = backup.action_values(game, value, state, seed, WALKING_WIDTH)
+        scores = q * backup.sign(rules.maximizer(game, state))
+    else:
+        scores = policy.model(policy.game, state)[1]
+    return jnp.where(rules.legal(game, state), scores, -jnp.inf).argmax().astype(jnp.int32)
 
 
-def walk(
-    game: Game, policy: Any, seeds: Seed, stride: Array, guided: Array
-) -> tuple[Visited, Array]:
-    """RECORDS states from each of W walkers, one every `stride` moves; and the longest episode.
+def walk(game: Game, policy: Any, seeds: Seed, stride: Array, guided: Array) -> Walk:
+    """RECORDS states from each of W walkers, one every `stride` moves.
 
     A quarter of the walkers climb: each tries random actions, and keeps those that take it farther
     along one feature. If `guided`, half follow the policy. The rest mostly repeat a random action.
-    Some of those and of the climbers meet boosted noise. An episode that does not end is infinite.
+    Some of those and of the climbers meet boosted noise.
 
     A stride of 0 gives starts and their successors instead, by turns, under boosted noise.
     """
@@ -96,6 +110,7 @@ def walk(
     boost = jnp.where((lanes % 4 >= 2) & (lanes // 8 % 2 == 1) | brief, 1.0, 0.0)
     axis = (seeds.bits(0)[0] % dimensions + lanes // 16) % dimensions
     outward = (np.arange(dimensions)[None] == axis[:, None]) * (1 - 2 * (lanes // 4 % 2))[:, None]
+    lots = 16 + np.arange(game.num_actions)  # the draws that choose a random action
 
     def height(state: State, outward: Array) -> Array:
         x = rules.features(game, state)
@@ -105,7 +120,8 @@ def walk(
         (follows, climbs, boost, outward), (state, reach, age) = role, walker.here
         legal = rules.legal(game, state)
         keep = legal[walker.habit] & (seed.uniform(1) < jnp.where(climbs, 0.3, 0.9)) & (age > 0)
-        habit = jnp.where(keep, walker.habit, pick(legal.astype(float), seed.uniform(2)))
+        drawn = jnp.where(legal, seed.uniform(lots), -1).argmax().astype(jnp.int32)
+        habit = jnp.where(keep, walker.habit, drawn)
         rule = Quadrature(1, False, boost)
         action = jnp.where(follows & legal[wanted], wanted, habit)
         after = rule.follow(game, state, action, rule.draw(game, seed.fork(3), jnp.int32(0)))
@@ -129,13 +145,11 @@ def walk(
             habit,
             over,
             jnp.maximum(walker.longest, ages),
+            walker.faulty | (failed & ~ended) | ~(walker.over | jnp.isfinite(after.reward)),
         )
 
     def choose(states: State, seeds: Seed) -> Array:
-        def one(state: State, seed: Seed) -> Array:
-            return pick(_chances(game, policy, state, seed.fork(5)), seed.uniform(6))
-
-        return jax.vmap(one)(states, seeds)
+        return jax.vmap(functools.partial(_preferred, game, policy))(states, seeds.fork(5))
 
     def move_all(step: Array, walkers: _Walker) -> _Walker:
         now = seeds.fork(step + 1)
@@ -153,14 +167,19 @@ def walk(
 
     zeros, ages = jnp.zeros(count), jnp.zeros(count, jnp.int32)
     nowhere = _Place(rules.blank_state(game, count), zeros, ages)
-    walkers = _Walker(nowhere, nowhere, zeros, ages, zeros == 0, jnp.stack([ages, ages], 1))
+    walkers = _Walker(
+        nowhere, nowhere, zeros, ages, zeros == 0, jnp.stack([ages, ages], 1), zeros > 0
+    )
     walkers, places = jax.lax.scan(record, walkers, jnp.arange(RECORDS, dtype=jnp.int32))
     states, reach, age = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), places)
     live, features, side = jax.vmap(lambda state: look(game, state))(states)
     usual = (age == 0) | jnp.tile(follows, RECORDS)
     ended, longest = walkers.longest.max(0).astype(float)
     visited = Visited(states, live, features, side, age == 0, reach, usual)
-    return visited, jnp.where((ended > 0) & (2 * ended >= longest), longest, jnp.inf)
+    # The longest is known only if it is like those that ended, and well within the walk.
+    known = (2 * ended >= longest) & (2 * longest <= RECORDS * stride)
+    episode = jnp.where(known, jnp.maximum(longest, 1), jnp.inf)
+    return Walk(visited, episode, walkers.faulty.any())
 
 
 def look(game: Game, state: State) -> tuple[Array, Array, Array]:

@@ -70,9 +70,11 @@ def test_counts_do_not_overflow():
             jaxeis.CellCover(6, 8),
             replay=2,
         ),
-        EIS(jaxeis.PUCT(64), jaxeis.Grid(), jaxeis.BoltzmannPlay(128, horizon=2)),
         EIS(
-            jaxeis.GumbelMCTS(64),
+            jaxeis.PUCT(64, exact_leaves=True), jaxeis.Grid(), jaxeis.BoltzmannPlay(128, horizon=2)
+        ),
+        EIS(
+            jaxeis.GumbelMCTS(64, exact_leaves=True),
             jaxeis.Neural(learning_rate=0.02),
             jaxeis.EpsilonGreedyPlay(128, horizon=2),
         ),

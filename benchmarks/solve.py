@@ -6,8 +6,9 @@ import numpy as np
 import jaxeis
 from jaxeis import games
 from tests import oracles
+from tests.planted import NOISES, planted, true_error
 
-from .harness import KEY, once, report
+from .harness import KEY, fresh_processes, once, report
 
 
 def cost(quick: bool) -> None:
@@ -37,20 +38,29 @@ def cost(quick: bool) -> None:
         )
 
 
+def one_planted(seed: int, budget: float) -> tuple[float, float, bool]:
+    """The error claimed, the true one, and whether it converged. Every 80 seeds try each form."""
+    size, kind, players = 1 + seed % 8, NOISES[seed % 5], 1 + seed // 40 % 2
+    game = planted(seed, size, kind, players)
+    solution = jaxeis.solve(jax.random.key(seed), game, budget=budget)
+    claimed, true = float(solution.error), true_error(game, solution.value)
+    figure = f"claims {claimed:.2g} for {true:.2g}; {solution.message}"
+    report(f"game {seed} ({size} features, {kind}, {players}, γ {game.discount})", figure)
+    jax.clear_caches()
+    return claimed, true, bool(solution.converged)
+
+
 def honesty(quick: bool) -> None:
-    rng, ratios = np.random.default_rng(1), []
-    for seed in range(2 if quick else 40):
-        discount, std = rng.choice([0.5, 0.7, 0.8, 0.9, 0.95]), rng.choice([0.1, 0.3, 1.0, 2.0])
-        solution = jaxeis.solve(
-            jax.random.key(seed), games.CaseStudy(discount, std), rng.choice([0.03, 0.01, 0.003])
+    seeds, budget = (range(2), 2e6) if quick else (range(1000, 1208), 2e7)
+    with fresh_processes(2) as pool:
+        claimed, true, converged = np.transpose(
+            list(pool.map(one_planted, seeds, [budget] * len(seeds)))
         )
-        ratios.append(solution.error / oracles.case_error(solution.value, discount, std))
-    covered, median = np.mean(np.array(ratios) >= 1), np.median(ratios)
-    figure = (
-        f"at least the truth in {covered:.0%}; "
-        f"{min(ratios):.1f} times it at least, {median:.1f} at the median"
-    )
-    report("Solution.error", figure, "95%, 5", covered >= 0.95 and median <= 5)
+    covered, worst = np.mean(claimed >= true), (true * converged).max() / 0.01
+    report("error covers the truth", f"{covered:.1%} of {len(seeds)}", "99%", covered >= 0.99)
+    report("error over the truth", f"{np.quantile(claimed / true, [0, 0.5, 0.9]).round(2)}")
+    figure = f"{worst:.2f} of the tolerance, in {converged.sum():.0f} runs"
+    report("the worst converged run", figure, "2", worst < 2)
 
 
 def known(quick: bool) -> None:

@@ -18,7 +18,7 @@ from .loop import add_count, drive, read_count
 from .regress import Examples, Grid
 from .search import SparseSampling
 from .seeds import Seed, split
-from .struct import Struct, check_count
+from .struct import Struct, check_count, is_concrete
 
 LEAST_AUDIT = 2**19  # draws, however short the run
 
@@ -176,4 +176,7 @@ class EIS(Struct):
             (self.replace(mesh=None), game),
         )
         solution = self.solution(keys[2], game, run.state, tolerance)
-        return solution.replace(history=run.history, message=run.message)
+        message, verdict = run.message, (solution.error, solution.converged)
+        if is_concrete(verdict) and solution.error <= tolerance and not solution.converged:
+            message += "; the value is within the tolerance, but the policy earns less"
+        return solution.replace(history=run.history, message=message)

@@ -172,7 +172,7 @@ def exploitability(
     Without `search` the gap is exact, and the game must be finite. With a search or a `Planner`,
     that plays the responses, and the estimate is a lower bound.
     """
-    game = game if isinstance(game, TabularGame) else freeze(game)
+    game = freeze(game)
     if search is None:
         with contextlib.suppress(TooLarge):
             if rules.num_outcomes(game):

@@ -70,7 +70,7 @@ def value_iteration(
         max_states: Refuse a game with more states. Default: 2 million, or fewer large ones.
         max_iterations: Improvements of the policy.
     """
-    game = game if isinstance(game, TabularGame) else freeze(game)
+    game = freeze(game)
     try:
         reached = finite_form(game, starts, max_states, policy)
         chances = None if policy is None else policy_table(game, reached, policy)

@@ -42,7 +42,7 @@ class Code:
 def freeze(game: AnyGame, rewards: Any = None) -> AnyGame:
     """A copy of the game that holds its present code, and that of `rewards(state, action)`."""
     rules.require_game(game)
-    if "_code" in vars(game):
+    if "_code" in vars(game) or "_reads_only_its_fields" in vars(type(game)):
         return game
     leaves, structure = jax.tree.flatten(game)
     known = _known(structure, tuple(map(jax.typeof, leaves)), rewards, jnp.result_type(float))
@@ -50,9 +50,7 @@ def freeze(game: AnyGame, rewards: Any = None) -> AnyGame:
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
         known["code"] = _trace(jax.tree.unflatten(structure, specs), rewards)
         known["reach"] = Reach([rewards, *_static_parts(structure)])
-    frozen = with_code(jax.tree.unflatten(structure, leaves), known["code"])
-    vars(frozen).update((name, x) for name, x in vars(game).items() if name == "_cache")
-    return frozen
+    return with_code(game, known["code"])
 
 
 @functools.lru_cache(maxsize=256)

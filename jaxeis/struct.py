@@ -63,9 +63,12 @@ def static_fields(struct: Struct) -> list[tuple[str, Any]]:
 
 
 def with_code(struct: Any, code: Any) -> Any:
-    """The struct with `code` as part of its pytree structure; see `freeze`."""
-    traced, static = struct._layout
-    return struct._unflatten((traced, (*static, ("_code", code))), _flatten(struct)[0])
+    """A copy with `code` as part of its pytree structure; see `freeze`. Its fields keep their
+    order, which a checkpoint's identity depends on."""
+    (traced, static), copy = struct._layout, object.__new__(type(struct))
+    fields = vars(struct) | vars(jax.tree.map(lambda x: x, struct))  # in containers of its own
+    vars(copy).update(fields, _code=code, _layout=(traced, (*static, ("_code", code))))
+    return copy
 
 
 def _flatten(self: Any) -> tuple[list[Any], Any]:

@@ -32,6 +32,7 @@ class TabularGame(Game):
     """
 
     discount: float
+    _reads_only_its_fields = True  # so `freeze` has nothing to do
 
     def __init__(
         self,

@@ -77,3 +77,15 @@ def linear_quadratic(x, gain, noise, discount):
     """The value of x' = gain * x + noise * N(0, 1) with reward -x²."""
     curvature = 1 / (1 - discount * gain**2)
     return -curvature * (x**2 + discount * noise**2 / (1 - discount))
+
+
+def american_put(prices, dates=50, strike=40, rate=0.06, volatility=0.2):
+    """Values [dates + 1, N] over a year, with exercise at each date, on a fine grid of log prices."""
+    logs, dt = np.linspace(np.log(strike) - 2.5, np.log(strike) + 2.5, 20_001), 1 / dates
+    moves = np.arange(-800, 801) * (logs[1] - logs[0])
+    kernel = np.exp(-((moves - (rate - volatility**2 / 2) * dt) ** 2) / (2 * volatility**2 * dt))
+    values = [payoff := np.maximum(strike - np.exp(logs), 0)]
+    for _ in range(dates):
+        waiting = np.correlate(np.pad(values[0], 800, "edge"), kernel / kernel.sum())
+        values.insert(0, np.maximum(payoff, np.exp(-rate * dt) * waiting))
+    return np.array([np.interp(np.log(prices), logs, x) for x in values])

@@ -91,3 +91,14 @@ class Drift(jaxeis.Game):
 
     def sample_state(self, key):
         return jax.random.uniform(key, minval=-1, maxval=1)
+
+
+def game_of(step, noise=None, discount=0.9, actions=2, sample=jax.random.uniform, **methods):
+    """A game from plain functions: `step(state, action, noise)`, and others of one state."""
+    body = {
+        name: staticmethod(f)
+        for name, f in (methods | {"step": step, "sample_state": sample}).items()
+    }
+    return type("Made", (jaxeis.Game,), body | {"num_actions": actions, "noise": noise})(
+        discount=discount
+    )

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import jaxeis
-from jaxeis import Checkpoint, CheckpointError, games, load, save
+from jaxeis import Checkpoint, CheckpointError, games, load, refine, save
 
 from . import oracles, worker
+from .small import Drift
 from .test_regress import POINTS, Plane, fit, own_network
 from .test_solve import Wide
 
@@ -29,7 +30,7 @@ def test_format_1_opens():
 
 
 def test_solutions_models_and_states_come_back_whole(key, tmp_path):
-    table, pig = games.garnet(states=5), games.Pig(2, (0, 1))
+    table, pig, case = games.garnet(states=5), games.Pig(2, (0, 1)), games.CaseStudy()
     data = jaxeis.Transitions([0, 1], [0, 1], [1, 2], [1, 0])
     state = worker.loop().init(key, games.CaseStudy())
     things = [
@@ -37,7 +38,7 @@ def test_solutions_models_and_states_come_back_whole(key, tmp_path):
         (jaxeis.value_iteration(pig), [pig]),
         (jaxeis.LowRankModel(2).init(key, table, jaxeis.data.cleaned(table, data)), [table]),
         ({"state": state, "key": key, "text": "=1+1 </b>", "empty": np.zeros(0)}, []),
-        (fit(jaxeis.Neural(hidden=(4,), steps=1), POINTS, POINTS[:, 0]), [Plane()]),
+        (jaxeis.EIS(regressor=jaxeis.Neural(hidden=(4,), steps=1)).run(key, case, 1), [case]),
     ]
     for index, (thing, parts) in enumerate(things):
         save(tmp_path / str(index), thing)
@@ -63,7 +64,7 @@ def test_bad_folders_give_clear_errors_and_are_left_alone(tmp_path):
         save(path, 1)
     index = json.loads((path / "jaxeis.json").read_text())
     for changed, words in (
-        (index | {"format": 2}, "newer"),
+        (index | {"format": 3}, "newer"),
         (index | {"tree": 1}, "checksum"),
         ([], "damaged"),
     ):
@@ -163,3 +164,87 @@ def test_two_processes_resume_after_a_kill(tmp_path):
         for process in processes:
             process.kill()
     np.testing.assert_allclose(results, [worker.run().value([0.3, -0.7])] * 2, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["run[1]", "a*?b", "back\\slash"])
+def test_a_path_is_not_a_pattern(tmp_path, name):
+    save(tmp_path / name / name, np.arange(3))
+    assert load(tmp_path / name / name).tolist() == [0, 1, 2]
+
+
+def test_format_1_opens_though_its_path_had_brackets():
+    assert load(FIXTURE.with_name("brackets")).tolist() == [0, 1, 2]
+
+
+def test_a_full_disk_is_an_os_error_and_leaves_nothing(tmp_path):
+    code = f"""
+import resource, signal, numpy, jaxeis
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+try:
+    jaxeis.save({str(tmp_path / "saved")!r}, numpy.random.default_rng(0).random(10**5))
+except OSError as error:
+    print(error)
+"""
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "is the disk full?" in run.stdout and not list(tmp_path.iterdir())
+
+
+def test_a_run_does_not_resume_in_another_environment(key, tmp_path):
+    class Environment:
+        def __init__(self, pay):
+            self.pay = pay
+
+    class Held(Drift):
+        env: Environment = None
+
+        def step(self, state, action, noise):
+            return state, self.env.pay * (state > 0.99999)
+
+    loop, checkpoint = worker.loop(), Checkpoint(tmp_path)
+    loop.run(key, Held(env=Environment(1.0)), 1, checkpoint=checkpoint)
+    assert loop.run(key, Held(env=Environment(1.0)), 2, checkpoint=checkpoint).message.startswith(
+        "ran 2"
+    )
+    with pytest.raises(CheckpointError, match="another key, game or settings"):
+        loop.run(key, Held(env=Environment(2.0)), 3, checkpoint=checkpoint)
+
+
+def interrupt_call(monkeypatch, module, name, number):
+    """Make that call of a function raise KeyboardInterrupt; returns the list of its calls."""
+    function, calls = getattr(module, name), []
+
+    def counted(*arguments, **options):
+        calls.append(1)
+        if len(calls) == number:
+            raise KeyboardInterrupt
+        return function(*arguments, **options)
+
+    monkeypatch.setattr(module, name, counted)
+    return calls
+
+
+def test_a_grid_survives_ctrl_c_and_resumes(key, tmp_path, monkeypatch):
+    def run(checkpoint=None, game=games.CaseStudy()):
+        return jaxeis.solve(key, game, 0.001, budget=5e6, checkpoint=checkpoint)
+
+    whole, calls = run(), interrupt_call(monkeypatch, refine, "simulate", 2)
+    partial = run(Checkpoint(tmp_path))
+    assert partial.message == "interrupted" and oracles.case_error(partial.value) <= partial.error
+    chex.assert_trees_all_equal(run(Checkpoint(tmp_path)), whole)
+    assert len(calls) == len(whole.history["error"]) + 1
+    with pytest.raises(CheckpointError, match="another key, game or settings"):
+        run(Checkpoint(tmp_path), games.CaseStudy(0.5))
+
+
+def test_an_exact_solution_survives_ctrl_c_and_resumes(key, tmp_path, monkeypatch):
+    game, checkpoint = games.Pig(2, (0, 1)), Checkpoint(tmp_path)
+    calls = interrupt_call(monkeypatch, sys.modules["jaxeis.solve"], "finite_form", 1)
+    nothing = jaxeis.solve(key, game, checkpoint=checkpoint)
+    assert (nothing.message, nothing.error) == ("interrupted", np.inf)
+    for _ in range(2):
+        solution = jaxeis.solve(key, game, checkpoint=checkpoint)
+        assert (
+            solution.value(game.initial_state(key)) == pytest.approx(4 / 7) and solution.converged
+        )
+    assert len(calls) == 2

@@ -16,7 +16,10 @@ from .small import Dense
 
 def test_case_study(key):
     solution = EIS().run(key, CaseStudy(), 35, tolerance=0.1)
-    assert oracles.case_error(solution.value) <= min(solution.error, 0.015) and solution.converged
+    assert oracles.case_error(solution.value) <= solution.error <= 0.03
+    assert oracles.case_error(solution.value) <= 0.015
+    # The Boltzmann policy gives up 0.055 at each of a player's moves, or 0.15 in all.
+    assert not solution.converged and "the policy earns less" in solution.message
     assert solution.history["transitions"][-1] == 35 * 2048 * 160 < solution.transitions
     # Q's gap between neighbouring actions, from the oracle, gives the Boltzmann policy.
     noise = np.random.default_rng(0).normal(size=200_000)
@@ -103,7 +106,7 @@ def test_a_part_of_your_own_needs_only_the_protocol(key):
             return self.init(key, game)
 
     tables = oracles.random_tables(4)
-    solution = EIS(regressor=jaxeis.Grid(interpolate=False), explorer=Fixed()).run(
+    solution = EIS(SparseSampling(1, temperature=0), jaxeis.Grid(interpolate=False), Fixed()).run(
         key, Dense(*tables), 50
     )
     np.testing.assert_allclose(solution.value(np.arange(6)), oracles.iterate(tables)[1], atol=1e-5)

@@ -37,8 +37,12 @@ def test_a_saved_thing_answers_as_it_did(name, tmp_path):
 def test_a_run_resumes(name, tmp_path):
     folder = Path(shutil.copytree(FOLDER / name, tmp_path / name))
     (before,) = folder.iterdir()
-    values, counts = saved.outcome(saved.RUNS[name](jaxeis.Checkpoint(folder, every=1)))
-    done = int(before.name.rpartition("-")[2])
+    history = jaxeis.load(before)["history"]
+    found = saved.RUNS[name](jaxeis.Checkpoint(folder, every=1))
     assert min(path.name for path in folder.iterdir()) >= before.name  # it did not start afresh
-    np.testing.assert_array_equal(counts[:done], ANSWERS[name][1][:done])
-    np.testing.assert_allclose(values, ANSWERS[name][0], atol=0.02)
+    for figure, rows in history.items():
+        np.testing.assert_array_equal(found.history[figure][: len(rows)], rows)
+        assert len(found.history[figure]) > len(rows)
+    # A tree's last targets are now its mean return.
+    leeway = 0.2 if name in ("tree-run", "puct-run") else 0.02
+    np.testing.assert_allclose(saved.outcome(found)[0], ANSWERS[name][0], atol=leeway)

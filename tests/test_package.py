@@ -67,7 +67,8 @@ def test_examples_run(foreign, example, capsys):
 def test_the_api_page_is_current():
     page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
     assert page == (ROOT / "docs" / "api.md").read_text(), "run: python docs/make_api.py"
-    assert all(f"`{name}" in page for name in jaxeis.__all__)
+    public = {name for name, x in vars(jaxeis).items() if callable(x) and name[0] != "_"}
+    assert public <= set(re.findall(r"^## `(\w+)\(?", page, re.M))
 
 
 def test_imports_point_downward_only():

@@ -142,8 +142,12 @@ def test_many_features_get_a_network(key):
     assert solution.action(x).all() and solution.transitions <= 2e6
 
 
+@pytest.mark.slow
 def test_a_diverging_network_is_rolled_back(key, monkeypatch):
-    monkeypatch.setattr(learn, "RATE", 1e4)
-    solution = solve(key, Wide(), 0.2, budget=2e6)
-    assert np.isfinite(solution.value(np.zeros(8)))
-    assert abs(solution.value(np.zeros(8)) - 0.5) <= solution.error or not solution.converged
+    monkeypatch.setattr(learn, "RATE", 30.0)
+    solution, x = (
+        solve(key, Wide(), 0.2, budget=2e7),
+        np.random.default_rng(0).uniform(-1, 1, (200, 8)),
+    )
+    assert solution.history["error"][0] > 1 and solution.converged
+    assert abs(solution.value(x) - 4 / 3 * x[:, 0] - 0.5).max() <= solution.error <= 0.2

@@ -1,5 +1,8 @@
 """`solve`: its cost, the honesty of its error, and problems with closed forms."""
 
+import functools
+
+import gymnax
 import jax
 import numpy as np
 
@@ -7,8 +10,9 @@ import jaxeis
 from jaxeis import games
 from tests import oracles
 from tests.planted import NOISES, planted, true_error
+from tests.small import american_put
 
-from .harness import KEY, fresh_processes, once, report
+from .harness import KEY, fresh_processes, once, race, report
 
 
 def cost(quick: bool) -> None:
@@ -26,16 +30,13 @@ def cost(quick: bool) -> None:
         "5x",
         theirs > 5 * seconds and errors[0] < errors[1],
     )
-    for tolerance, target in (0.01, 5e6), (0.001, 1e8):
-        seconds, solution = once(lambda t=tolerance: jaxeis.solve(KEY, games.CaseStudy(), t))
+    for tolerance, budget in (0.01, 1e8), (0.01, 5e6), (0.001, 1e8):
+        run = functools.partial(jaxeis.solve, KEY, games.CaseStudy(), tolerance, budget=budget)
+        ((_, seconds, solution),) = race(run, repeats=3)
         error = oracles.case_error(solution.value)
         figure = f"{solution.transitions:.2g} transitions, {seconds:.2f} s, true error {error:.2g}"
-        report(
-            f"solve to {tolerance}",
-            figure,
-            f"{target:.0g}",
-            solution.transitions <= target and error <= tolerance,
-        )
+        met = solution.converged and error <= tolerance
+        report(f"solve to {tolerance} within {budget:.0g}", figure, "converged", met)
 
 
 def one_planted(seed: int, budget: float) -> tuple[float, float, bool]:
@@ -90,4 +91,17 @@ def known(quick: bool) -> None:
         report(f"{name}, worst error", f"{worst:.2g}", str(target), worst <= target)
 
 
-PARTS = [cost, honesty, known]
+def classics(quick: bool) -> None:
+    problems = [("American put", american_put(), (0, 36.0), 4.478)]
+    if "FrozenLake-misc" in gymnax.registered_envs:
+        lake = jaxeis.from_gymnax(*gymnax.make("FrozenLake-misc"))
+        problems.append(("FrozenLake", lake, lake.initial_state(KEY), 0.542))
+    for name, game, state, right in problems:
+        run = functools.partial(jaxeis.solve, KEY, game, budget=1e7 if quick else 1e8)
+        seconds, solution = once(run)
+        value = float(solution.value(state))
+        figure = f"{value:.4f} ± {solution.error:.2g} in {seconds:.1f} s; {solution.message}"
+        report(name, figure, str(right), solution.converged and abs(value - right) < 0.002)
+
+
+PARTS = [cost, honesty, known, classics]

@@ -18,13 +18,13 @@ from . import batch, rules
 from .core import Game
 from .functions import Value, looks_ahead
 from .measure import Edges, Frame, Measured, Probes, Setting, run_length
+from .peaks import MAX_STEPS, find_peaks, has_peaks
 from .probe import Prober
-from .programs import is_key
 from .quadrature import Quadrature, exact_outcomes
-from .screen import screen, with_margin
+from .screen import ONWARD, glance, screen, with_margin
 from .seeds import Seed
 from .struct import is_concrete
-from .walk import RECORDS, Visited, calls_per_move, walking_stride
+from .walk import RECORDS, Place, Visited, calls_per_move, walking_stride
 from .weigh import Sample, Verdict, weigh
 
 FULL = 10**7  # draws in an audit that may say "converged"
@@ -95,6 +95,7 @@ class Findings(NamedTuple):
 class _Schedule(NamedTuple):
     stride: Any  # of the long walk
     rounds: Any  # of screening, each of two blocks
+    steps: Any  # towards the peaks, likewise
     runs: Any  # of the close measurement, each of one block
     transitions: Any
 
@@ -106,11 +107,13 @@ class _Schedule(NamedTuple):
         runs = xp.maximum(xp.ceil(draws * (1 - share) / block), 1)
         each = calls_per_move(game, policy)
         stride = walking_stride(xp, game, draws / (records * each))
-        total = records * (stride * each + rounds + 2) + block * (2 + 2 * rounds + runs)
+        steps = xp.minimum(draws // (8 * block), MAX_STEPS) * has_peaks(game)
+        moves = (stride + (rounds + 1) // ONWARD) * each + rounds + 2
+        total = records * moves + block * (2 + 2 * rounds + 2 * steps + runs)
         if looks_ahead(policy):
             total += effort.lanes * game.num_actions * Quadrature.of(game, policy.model.width).count
-        stride, rounds, runs = (xp.asarray(x).astype(np.int32) for x in (stride, rounds, runs))
-        return _Schedule(stride, rounds, runs, total)
+        counts = (xp.asarray(x).astype(np.int32) for x in (stride, rounds, steps, runs))
+        return _Schedule._make([*counts, total])
 
 
 def cost(game: Game, policy: Any, effort: Effort) -> int:
@@ -130,8 +133,8 @@ def audit(
 
     On the host, `suspicion` may score states by the residual that the fit expects there.
     """
-    inputs, specs = (game, value, policy, effort.draws), jax.tree.leaves(rules.state_spec(game))
-    if not is_concrete((seed, inputs)) or any(map(is_key, specs)):  # NumPy cannot hold a key
+    inputs = game, value, policy, effort.draws
+    if not is_concrete((seed, inputs)) or rules.holds_key(game):
         return _traced(seed, *jax.lax.stop_gradient(inputs), effort.lanes)
     with np.errstate(all="ignore"):  # a state that is not live may give anything
         return _audit(Prober.of(np, seed, game, value, policy), game, policy, effort, suspicion)
@@ -149,18 +152,24 @@ def _traced(
 def _audit(prober: Prober, game: Game, policy: Any, effort: Effort, suspicion: Any) -> Findings:
     xp, size = prober.xp, effort.lanes // (REPLICATES * effort.focus)
     schedule = _Schedule.of(xp, game, policy, effort)
-
-    def starts(index: Any) -> Visited:
-        return prober.walk(
-            prober.seeds(0, index + 2, effort.walkers), np.int32(0), np.False_
-        ).visited
-
-    walked, episode, _ = prober.walk(prober.seeds(0, 0, effort.walkers), schedule.stride, np.True_)
-    fresh, decay = starts(-1), xp.asarray(1 - game.discount, jnp.result_type(float))
+    nowhere = Place.nowhere(xp, game, effort.walkers)
+    walked, episode, _ = prober.walk(0, nowhere, schedule.stride, np.True_)
+    fresh = prober.walk(1, nowhere, np.int32(0), np.False_).visited
+    decay = xp.asarray(1 - game.discount, jnp.result_type(float))
     frame = _frame(xp, batch.concatenate([walked, fresh], xp))
     # A policy that looks ahead is too dear to ask at every state.
     setting = Setting(frame, decay, np.int32(1), np.bool_(not looks_ahead(policy)))
-    suspects, box = screen(prober, setting, walked, starts, schedule.rounds, size // 2, suspicion)
+    suspects, box = screen(prober, setting, walked, schedule.rounds, size // 2, suspicion)
+    if has_peaks(game):
+        peaks = find_peaks(
+            prober,
+            lambda states, seeds: glance(prober, setting, states, seeds)[0],
+            batch.take(suspects, slice(size // 8)),
+            _some(xp, fresh, fresh.start, 2 * effort.lanes).states,
+            schedule.steps,
+        )
+        parts = (batch.take(suspects, x) for x in (slice(size // 8), slice(size // 4, None)))
+        suspects = batch.concatenate([peaks, *parts], xp)
     random = [_some(xp, fresh, fresh.start, size // 4), _some(xp, walked, True, size // 4)]
     visited = batch.concatenate([*random, suspects], xp)
     sample, values = _measure_closely(prober, game, setting, visited, schedule.runs, effort)
@@ -197,10 +206,12 @@ def _frame(xp: Any, visited: Visited) -> Frame:
 
 
 def _drifting(xp: Any, frame: Frame, walked: Visited) -> Any:
-    """Whether the policy's walkers get much farther out in the second half of their walk."""
+    """Whether the policy's walkers get much farther out in the second half of their walk, or a
+    little farther in every eighth of it."""
     places = xp.where((walked.live & walked.usual)[:, None], frame.place(walked.features), 0)
-    early, late = abs(places).reshape(2, -1, places.shape[1]).max(1)
-    return (late > 1.25 * early + 0.25).any()
+    farthest = xp.concatenate([places, -places], 1).reshape(8, -1, 2 * places.shape[1]).max(1)
+    leaps = farthest[4:].max(0) > 1.25 * farthest[:4].max(0) + 0.25
+    return (leaps | (xp.diff(farthest, axis=0) > 0).all(0)).any()
 
 
 def _some(xp: Any, visited: Visited, among: Any, count: int) -> Visited:
@@ -264,6 +275,7 @@ def _measure_closely(
     sample = Sample(
         visited._replace(states=None, features=setting.frame.place(visited.features)),
         xp.arange(size) >= size // 2,
+        xp.where(visited.usual & (game.noise is None), visited.reach, 0),
         first.maximizer[:size],
         first.legal[:size],
         first.chances[:size],

@@ -193,10 +193,10 @@ class Solution(Struct):
     """A value and a policy, with an error. It is a pytree, and so are `value` and `policy`.
 
     Attributes:
-        value: Maps states [...] to the maximizer's values [...].
+        value: Maps states [...] to the maximizer's values [...]; NaN well outside those solved.
         policy: Maps states [...] to action probabilities [..., A].
-        error: The sup-norm error of `value`: a bound from `value_iteration`, else an estimate.
-        converged: Whether `error` is within the tolerance.
+        error: The sup-norm error of `value`: a bound from `value_iteration`, else an audit's.
+        converged: Whether `error`, and what the policy loses, are within the tolerance.
         transitions: Simulator calls spent, those for the error included.
         history: Sequences with one entry for each iteration or stage.
         message: Why the solver stopped.

@@ -136,15 +136,15 @@ def _revisiting(memory: State, found: Findings) -> State:
     misses = batch.take(
         found.visited.states, np.resize(worst[found.visited.live[worst]], REVISITED)
     )
-    return jax.tree.map(
-        lambda old, new: np.concatenate([old[:-REVISITED], new]), jax.device_get(memory), misses
-    )
+    return batch.concatenate([batch.take(jax.device_get(memory), slice(-REVISITED)), misses])
 
 
 def _diverged(before: EISState, after: EISState, gaps: np.ndarray) -> bool:
     """From each iteration's `change` and `fit` [T, 2]: whether the targets are not finite, run
-    away from the fit instead of settling on it, or are missed by far more than their spread."""
+    away from the fit instead of settling on it, or are far farther from the fit than they were
+    before it."""
     early, late = (np.median(part) for part in np.array_split(gaps[:, 0].repeat(2), 2))
     runs_away = late > 4 * early and late > 10 * float(before.model.scale[0]) > 0
     size = float(after.model.scale[0] + 1e-4 * abs(after.model.mean[0]))
-    return bool(runs_away or not (after.finite and gaps[-1, 1] <= 100 * size < np.inf))
+    fitted = (gaps[:, 1] <= 10 * gaps[:, 0] + size).all() and size < np.inf
+    return bool(runs_away or not (after.finite and fitted))

@@ -17,15 +17,15 @@ from .core import Game
 from .functions import Value
 from .measure import Measured, measure, measure_on_host
 from .seeds import Seed
-from .walk import Walk, look, look_on_host, walk, walk_on_host
+from .walk import Place, Walk, look, look_on_host, walk, walk_on_host
 
 
 class Prober(NamedTuple):
-    """`walk`, `measure` and `look` take and give arrays of `xp`, which is NumPy or JAX's."""
+    """The programs take and give arrays of `xp`, which is NumPy or JAX's."""
 
     xp: Any
     seed: Seed
-    walk: Callable[..., Walk]
+    walk_from: Callable[..., Walk]
     measure: Callable[..., Measured]
     look: Callable[..., tuple[Array, Array, Array]]
 
@@ -47,6 +47,10 @@ class Prober(NamedTuple):
     def seeds(self, purpose: int, index: Any, count: int) -> Seed:
         """Streams [count], fresh for each purpose and index."""
         return self.seed.child(purpose).child(index * count + self.xp.arange(count))
+
+    def walk(self, index: Any, origins: Place, stride: Any, guided: Any) -> Walk:
+        """The audit's walk of this index."""
+        return self.walk_from(self.seeds(0, index, len(origins.age)), origins, stride, guided)
 
     def repeat(self, start: int, stop: Any, step: Callable[[Any, Any], Any], carry: Any) -> Any:
         """`fori_loop`."""

@@ -13,7 +13,7 @@ from .core import Game
 from .lattice import Knots
 from .regress import MAX_NODES
 from .seeds import Seed
-from .walk import RECORDS, Visited, walk_on_host, walking_stride
+from .walk import RECORDS, Place, Visited, walk_on_host, walking_stride
 
 SAMPLED_WALKS = 4  # each gives a block of starts, and their successors
 LEAST_REACH = 1e-6  # of a state that the first knots hold; the audit adds others that matter
@@ -108,9 +108,11 @@ def survey(seed: Seed, game: Game, effort: Effort, policy: Any = None) -> Region
     records = effort.walkers * RECORDS
     strides = [0] * SAMPLED_WALKS + [walking_stride(np, game, effort.draws / records)]
     bound, found = jax.device_put((game, policy)), []
+    nowhere = Place.nowhere(np, game, effort.walkers)
     for index, stride in enumerate(strides):
         seeds = seed.child(index).child(np.arange(effort.walkers))
-        found.append(jax.device_get(walk_on_host(*bound, seeds, np.int32(stride), np.False_)))
+        walked = walk_on_host(*bound, seeds, nowhere, np.int32(stride), np.False_)
+        found.append(jax.device_get(walked))
     seen = batch.concatenate([walk.visited for walk in found])
     faulty = any(walk.faulty for walk in found)
     if not (seen.live & seen.start).any() and not faulty:

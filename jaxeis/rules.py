@@ -145,6 +145,12 @@ def _spec(structure: Any, types: tuple[Any, ...], _precision: Any) -> State:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 
 
+def holds_key(game: Game) -> bool:
+    """Whether a state holds a typed PRNG key, which NumPy cannot."""
+    specs = jax.tree.leaves(state_spec(game))
+    return any(jnp.issubdtype(spec.dtype, jax.dtypes.prng_key) for spec in specs)
+
+
 def blank_state(game: Game, *batch: int) -> State:
     """Zeros in the form of states [batch], to trace with or to overwrite."""
     return jax.tree.map(lambda x: jnp.zeros((*batch, *x.shape), x.dtype), state_spec(game))

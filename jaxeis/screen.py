@@ -7,11 +7,14 @@ import numpy as np
 
 from . import batch
 from .backup import preference
-from .measure import Frame, Probes, Setting
+from .core import State
+from .measure import Frame, Measured, Probes, Setting
 from .probe import Prober
-from .walk import Visited
+from .seeds import Seed
+from .walk import RECORDS, Place, Visited
 
 GROUP = 16  # states of which only the highest scorer can become a suspect, to save sorting
+ONWARD = 4  # one round in this many goes on with the walk, and screens its every move
 
 
 class _Suspects(NamedTuple):
@@ -39,59 +42,90 @@ class _Suspects(NamedTuple):
         return _Suspects(*batch.take((visited, scores), order[:count]))
 
 
+class _Screened(NamedTuple):
+    pools: list[_Suspects]
+    box: Any
+    origins: Place  # of the next round that goes on with the walk
+
+
 def screen(
     prober: Prober,
     setting: Setting,
     walked: Visited,
-    starts: Callable[[Any], Visited],
     rounds: Any,
     count: int,
     suspicion: Callable[[Visited], Any] | None,
 ) -> tuple[Visited, Any]:
     """`count` suspects, and the box [2, D] of the likely states.
 
-    It screens the `walked` states, and then `starts(index)` for each of `rounds` indices. The
-    suspects are starts and other states with large residuals, and successors that stray far.
+    It screens the `walked` states, and then as many fresh ones in each of `rounds` rounds. The
+    first half are starts with large residuals, and the rest are other states with them, and
+    successors that stray far.
     Where a few draws are too noisy to show a residual, `suspicion` can say where to expect one.
     """
-    xp, frame, lanes = prober.xp, setting.frame, len(walked.live) // 2
+    xp, frame, total = prober.xp, setting.frame, len(walked.live)
+    walkers = np.arange(total // RECORDS)
 
-    def one_round(index: Any, carry: tuple[list[_Suspects], Any]) -> tuple[list[_Suspects], Any]:
-        visited = batch.choose(xp, index == 0, walked, starts(index))
-        zeros = xp.zeros(2 * lanes, np.int32)
-        probes = Probes(visited.states, prober.seeds(1, index, 2 * lanes), zeros, 0 * visited.reach)
-        halves = (batch.take(probes, part) for part in (slice(lanes), slice(lanes, None)))
-        seen = batch.concatenate(
-            [prober.measure(setting, x)._replace(edges=None) for x in halves], xp
-        )
-        residuals = xp.where(seen.legal, seen.residuals, 0).T
-        best = batch.fold(xp.maximum, preference(residuals, seen.legal.T, seen.maximizer))
-        played = batch.fold(xp.add, xp.where(seen.chances.T > 0, seen.chances.T * residuals, 0))
-        scores = xp.maximum(abs(best), abs(played)) * visited.reach
+    def one_round(index: Any, carry: _Screened) -> _Screened:
+        onward = index % ONWARD == ONWARD - 1
+        fresh = prober.walk(index + 2, carry.origins, onward.astype(np.int32), onward).visited
+        last = Place.of(batch.take(fresh, slice(-len(walkers), None)))
+        visited = batch.choose(xp, index == 0, walked, fresh)
+        # Starts that share their draws are ranked by their residuals, and not by their luck.
+        shared = visited.start & ((index + 1) % ONWARD >= 2) & (suspicion is None)
+        seeds = prober.seeds(1, index, total)
+        seeds = batch.take(seeds, xp.where(shared, 0, xp.arange(total)))
+        sizes, seen = glance(prober, setting, visited.states, seeds)
+        scores = sizes * visited.reach
 
         live, features, side = prober.look(seen.farthest)
         never = xp.zeros_like(live)
         strays = Visited(
-            seen.farthest, live & visited.live, features, side, never, probes.radius, never
+            seen.farthest, live & visited.live, features, side, never, 0 * visited.reach, never
         )
         beyond = seen.distance - batch.fold(xp.maximum, abs(frame.place(visited.features)).T)
         begun, others = (
             visited._replace(live=visited.live & x) for x in (visited.start, ~visited.start)
         )
+        if suspicion:
+            expected = begun, suspicion(visited)
+        else:
+            luck = xp.median(xp.nan_to_num(scores[: len(walkers)]))  # the first records are starts
+            expected = begun._replace(live=begun.live & shared), abs(scores - luck)
         entries = [
+            (*expected, None),
             (begun, scores, frame),
-            (begun, suspicion(visited), None) if suspicion else (begun, scores, None),
             (others, scores, frame),
             (strays, xp.maximum(beyond, 0) * visited.reach, frame),
         ]
-        (pools, box), (low, high) = carry, likely_box(xp, visited)
-        box = xp.stack([xp.minimum(box[0], low), xp.maximum(box[1], high)])
-        return [pool.join(xp, *x) for pool, x in zip(pools, entries, strict=True)], box
+        low, high = likely_box(xp, visited)
+        return _Screened(
+            [pool.join(xp, *x) for pool, x in zip(carry.pools, entries, strict=True)],
+            xp.stack([xp.minimum(carry.box[0], low), xp.maximum(carry.box[1], high)]),
+            batch.choose(xp, onward, last, carry.origins),
+        )
 
-    sizes = [eighths * count // 8 for eighths in (3, 1, 2, 2)]
+    sizes = [eighths * count // 8 for eighths in (1, 3, 2, 2)]
     pools = [_Suspects(batch.take(walked, slice(n)), 0 * walked.reach[:n] - 1) for n in sizes]
-    pools, box = prober.repeat(0, rounds + 1, one_round, (pools, likely_box(xp, walked)))
+    # Each walker goes on from another stage of its walk, so that together they cover it.
+    records = walkers // 4 * 7 % RECORDS
+    origins = Place.of(batch.take(walked, records * len(walkers) + walkers))
+    start = _Screened(pools, likely_box(xp, walked), origins)
+    pools, box, _ = prober.repeat(0, rounds + 1, one_round, start)
     return batch.concatenate([pool.visited for pool in pools], xp), box
+
+
+def glance(prober: Prober, setting: Setting, states: State, seeds: Seed) -> tuple[Any, Measured]:
+    """One run at two blocks of states [N]: the larger of the best action's residual and the
+    policy's [N], and the rest that was measured."""
+    xp, total = prober.xp, batch.size(states)
+    probes = Probes(states, seeds, xp.zeros(total, np.int32), xp.zeros(total, setting.decay.dtype))
+    halves = (batch.take(probes, part) for part in (slice(total // 2), slice(total // 2, None)))
+    seen = batch.concatenate([prober.measure(setting, x)._replace(edges=None) for x in halves], xp)
+    residuals = xp.where(seen.legal, seen.residuals, 0).T
+    best = batch.fold(xp.maximum, preference(residuals, seen.legal.T, seen.maximizer))
+    played = batch.fold(xp.add, xp.where(seen.chances.T > 0, seen.chances.T * residuals, 0))
+    return xp.maximum(abs(best), abs(played)), seen
 
 
 def likely_box(xp: Any, visited: Visited) -> Any:

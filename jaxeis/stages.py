@@ -72,9 +72,10 @@ class Budget(NamedTuple):
         game, states, proposals = self.game, finite.noise.shape[1], why.proposals
         before, width, effort = self.width(stage.width, states), stage.width, stage.effort
         if not exact_outcomes(game):
-            if why.noise > max(self.tolerance, why.spacing) / 3 or not len(proposals.knots):
+            spacing = min(why.spacing, found.error)  # at a jump, the grid expects too much
+            if why.noise > max(self.tolerance, spacing) / 3 or not len(proposals.knots):
                 width = before * (4 if why.noise > self.tolerance / 2 else 2)
-            if found.verdict.noise > max(self.tolerance, found.error) / 2:
+            if found.verdict.noise > max(self.tolerance, found.error, why.noise) / 2:
                 most = max((self.calls - spent) / 3, audit.full_draws(self.calls))
                 draws = int(min(4 * found.draws, most))
                 effort = Effort(draws, effort.lanes, FOCUS if draws > 2**10 * effort.lanes else 1)

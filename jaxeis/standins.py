@@ -10,7 +10,9 @@ FARTHEST_PATCH = 4  # in compressed places; no state farther off than this is a 
 def compressed(places: np.ndarray, sides: np.ndarray) -> np.ndarray:
     """Places [N, E] with far ones drawn in, as few states are audited there; and a last
     coordinate that keeps the sides [N] far apart."""
-    return np.column_stack([np.arcsinh(np.nan_to_num(places.astype(float))), 1e3 * sides])
+    # Away from 0: SciPy's tree splits ties there at a denormal, which XLA's threads flush to 0,
+    # and then it recurses until the process crashes.
+    return 1e3 + np.column_stack([np.arcsinh(np.nan_to_num(places.astype(float))), 1e3 * sides])
 
 
 def stand_ins(

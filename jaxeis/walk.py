@@ -27,9 +27,9 @@ class Visited(NamedTuple):
         states, live: [N]; `live` is False at an ending, and where features are not finite.
         features: [N, D].
         side: [N], True for a minimizer whom regressors keep apart.
-        start: [N], whether it came straight from `sample_state` or `initial_state`.
+        start: [N], whether it is one of the states that the answer must be good on.
         reach: [N], roughly the discounted chance that some play gets this far.
-        usual: [N], whether it is a start, or play that keeps to the policy came to it.
+        usual: [N], whether it was sampled, or play that keeps to the policy came to it.
     """
 
     states: State
@@ -50,15 +50,28 @@ class Walk(NamedTuple):
     faulty: Any
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
+    """Where a walker is. `age` counts the moves since its start."""
+
     state: State
-    reach: Array
-    age: Array
+    reach: Any
+    age: Any
+
+    @staticmethod
+    def nowhere(xp: Any, game: Game, count: int) -> "Place":
+        """Origins for walkers that are to start afresh."""
+        state = jax.tree.map(lambda x: xp.zeros((count, *x.shape), x.dtype), rules.state_spec(game))
+        return Place(state, xp.zeros(count, jnp.result_type(float)), xp.zeros(count, np.int32))
+
+    @staticmethod
+    def of(visited: Visited) -> "Place":
+        """Origins for walkers that are to go on from the live ones of these."""
+        return Place(visited.states, visited.reach, visited.live.astype(np.int32))
 
 
 class _Walker(NamedTuple):
-    here: _Place
-    summit: _Place  # a climber's farthest place
+    here: Place
+    summit: Place  # a climber's farthest place
     height: Array
     habit: Array  # the last random action
     over: Array
@@ -95,8 +108,11 @@ def _preferred(game: Game, policy: Any, state: State, seed: Seed) -> Array:
     return jnp.where(rules.legal(game, state), scores, -jnp.inf).argmax().astype(jnp.int32)
 
 
-def walk(game: Game, policy: Any, seeds: Seed, stride: Array, guided: Array) -> Walk:
-    """RECORDS states from each of W walkers, one every `stride` moves.
+def walk(
+    game: Game, policy: Any, seeds: Seed, origins: Place, stride: Array, guided: Array
+) -> Walk:
+    """RECORDS states from each of W walkers, one every `stride` moves. A walker goes on from its
+    origin, unless that has age 0.
 
     A quarter of the walkers climb: each tries random actions, and keeps those that take it farther
     along one feature. If `guided`, half follow the policy. The rest mostly repeat a random action.
@@ -125,8 +141,8 @@ def walk(game: Game, policy: Any, seeds: Seed, stride: Array, guided: Array) -> 
         rule = Quadrature(1, False, boost)
         action = jnp.where(follows & legal[wanted], wanted, habit)
         after = rule.follow(game, state, action, rule.draw(game, seed.fork(3), jnp.int32(0)))
-        moved = _Place(after.state, reach * game.discount * jnp.minimum(after.weight, 1), age + 1)
-        begun = _Place(fresh, jnp.ones_like(reach), jnp.zeros_like(age))
+        moved = Place(after.state, reach * game.discount * jnp.minimum(after.weight, 1), age + 1)
+        begun = Place(fresh, jnp.ones_like(reach), jnp.zeros_like(age))
         here = backup.select(walker.over, begun, moved)
         level, ended = height(here.state, outward), rules.terminal(game, here.state)
         failed = ended | jnp.isnan(level) | ~rules.legal(game, here.state).any()
@@ -160,16 +176,14 @@ def walk(game: Game, policy: Any, seeds: Seed, stride: Array, guided: Array) -> 
         wanted = jax.lax.cond(guided, choose, lambda *_: walkers.habit, walkers.here.state, now)
         return jax.vmap(move)(walkers, now, wanted, fresh, (follows, climbs, boost, outward))
 
-    def record(walkers: _Walker, index: Array) -> tuple[_Walker, _Place]:
+    def record(walkers: _Walker, index: Array) -> tuple[_Walker, Place]:
         moves = jnp.maximum(stride, 1)
         walkers = jax.lax.fori_loop(index * moves, (index + 1) * moves, move_all, walkers)
         return walkers, backup.select(climbs, walkers.summit, walkers.here)
 
-    zeros, ages = jnp.zeros(count), jnp.zeros(count, jnp.int32)
-    nowhere = _Place(rules.blank_state(game, count), zeros, ages)
-    walkers = _Walker(
-        nowhere, nowhere, zeros, ages, zeros == 0, jnp.stack([ages, ages], 1), zeros > 0
-    )
+    lowest, zeros = jnp.full(count, -jnp.inf, float), jnp.zeros(count, jnp.int32)
+    over, longest = brief | (origins.age == 0), jnp.zeros((count, 2), jnp.int32)
+    walkers = _Walker(origins, origins, lowest, zeros, over, longest, zeros > 0)
     walkers, places = jax.lax.scan(record, walkers, jnp.arange(RECORDS, dtype=jnp.int32))
     states, reach, age = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), places)
     live, features, side = jax.vmap(lambda state: look(game, state))(states)

@@ -29,12 +29,14 @@ class Sample(NamedTuple):
     Attributes:
         visited: With places in place of features, and no states.
         suspect, maximizer: [G]. A suspect was chosen for its residual, and the others at random.
+        sure_visits: [G], the discounted visits that play from some start is known to pay.
         legal, chances: [G, A].
         residuals: [G, R, A], independent estimates of Q - V.
     """
 
     visited: Visited
     suspect: Any
+    sure_visits: Any
     maximizer: Any
     legal: Any
     chances: Any
@@ -63,12 +65,14 @@ class Verdict(NamedTuple):
 
 class _ErrorGame(NamedTuple):
     """A table over S states and an ending; the variances [A, S + 1] of its rewards; and for each
-    state the nearest one that was drawn at random, or itself for a suspect."""
+    state the nearest one that was drawn at random, or itself for a suspect. Of the `starts`, those
+    that were not `sampled` are made-up peaks."""
 
     table: Table
     variances: np.ndarray
     neighbours: np.ndarray
     starts: np.ndarray
+    sampled: np.ndarray
     discount: float
 
 
@@ -87,7 +91,7 @@ def weigh(sample: Sample, discount: Any) -> Verdict:
         broken & (sample.visited.reach > NEGLIGIBLE),
     )
     fields = np.zeros((3, len(broken)))
-    if failed.any() or not sample.visited.start[kept].any():
+    if failed.any() or not (sample.visited.start & sample.visited.usual)[kept].any():
         fields[0, failed] = np.nan
         return Verdict(np.nan, np.nan, 0.0, *fields)
     # Far states may have residuals so large that their rounding would swamp all others.
@@ -109,12 +113,13 @@ def _verdict(sample: Sample, discount: float) -> Verdict:
     doubt = 4 * np.sqrt(game.variances[top, states] + game.variances[played, states])
     greedy = np.where(scores[top, states] - scores[played, states] > doubt, top, played)
     sure = 1.0 * (np.arange(len(chances))[:, None] == greedy)
-    found = [_gap(game, sure)]
-    found.append(found[0] if abs(sure - chances)[:, :-1].max() < 1e-6 else _gap(game, chances))
-    (error, _, visits), (shortfall, noise, more) = found
     # The worst of a sample of states falls short of the worst of all, and more in more dimensions.
     dimensions = (np.ptp(sample.visited.features[sample.visited.start], axis=0) > 0).sum()
-    safety = np.clip(1 + dimensions / 6, 1.25, 2.25)
+    safety, steepest = np.clip(1 + dimensions / 6, 1.25, 2), 1 + dimensions / 2
+    found = [_gap(game, sure, steepest)]
+    same = abs(sure - chances)[:, :-1].max() < 1e-6
+    found.append(found[0] if same else _gap(game, chances, steepest))
+    (error, _, visits), (shortfall, noise, more) = found
 
     worse = np.where(
         abs(table.rewards[played, states]) > abs(table.rewards[top, states]), played, top
@@ -122,25 +127,28 @@ def _verdict(sample: Sample, discount: float) -> Verdict:
     own = sample.residuals[np.arange(len(node)), :, greedy[node]]
     # States with the same features can differ, and pooling must not average that away.
     unpooled = abs(own.mean(1)) - 2 * MARGIN * own.std(1)
-    floor = unpooled[sample.visited.start].max()
+    # Nor may a drift step over a narrow state that play is known to pass through.
+    least = np.where(sample.visited.start & sample.visited.usual, 1, sample.sure_visits)
+    floor = (unpooled * least).max()
     return Verdict(
         safety * max(error, floor),
         safety * max(shortfall, floor),
         safety * noise,
         table.rewards[worse, states][node],
         np.sqrt(game.variances[worse, states])[node],
-        np.maximum(visits, more)[node],
+        np.maximum(np.maximum(visits, more)[node], least),
     )
 
 
-def _gap(game: _ErrorGame, chances: np.ndarray) -> tuple[float, float, np.ndarray]:
+def _gap(game: _ErrorGame, chances: np.ndarray, steepest: float) -> tuple[float, float, np.ndarray]:
     """The most that either player gains on the value by a best response to the policy [A, S + 1];
-    the part of that which is noise; and the visits [S + 1] that such play pays to each state."""
+    the part of that which is noise; and the visits [S + 1] that such play pays to each state.
+    A made-up peak counts for up to `steepest` times the worst sampled start."""
     table, size = game.table, len(game.table.terminal)
     states, starts = np.arange(size), np.flatnonzero(game.starts)
     mean = (chances * table.rewards).sum(0)
     accuracy = max(abs(mean[starts]).max() / 20, 1e-30)
-    gap, noise, most = 0.0, 0.0, np.zeros(size)
+    gaps, noise, most = np.zeros(len(starts)), 0.0, np.zeros(size)
     for sign, fixed in (1, ~table.maximizer), (-1, table.maximizer):
         against, actions = table.following(chances, fixed), np.zeros(size, int)
         if (~fixed & ~table.terminal).any():
@@ -159,9 +167,9 @@ def _gap(game: _ErrorGame, chances: np.ndarray) -> tuple[float, float, np.ndarra
         # A successor's residual is known only from the audited state that stands for it.
         rough = np.minimum(abs(mean - mean[game.neighbours]), abs(mean) + np.median(abs(mean)))
         placed = np.where(states == starts[:, None], 0, visits) ** 2 @ (rough**2 / 2)
-        gap = max(gap, (sign * visits @ rewards + MARGIN * np.sqrt(drawn + placed)).max())
+        gaps = np.maximum(gaps, sign * visits @ rewards + MARGIN * np.sqrt(drawn + placed))
         noise, most = max(noise, 2 * MARGIN * np.sqrt(drawn.max())), np.maximum(most, visits.max(0))
-    return gap, noise, most
+    return min(gaps.max(), steepest * gaps[game.sampled[starts]].max()), noise, most
 
 
 def _error_game(sample: Sample, discount: float) -> tuple[_ErrorGame, np.ndarray, np.ndarray]:
@@ -195,7 +203,6 @@ def _error_game(sample: Sample, discount: float) -> tuple[_ErrorGame, np.ndarray
     ending = np.arange(size + 1) == size
     table = Table(matrix, means.T, legal, np.append(sample.maximizer[first], True), ending, 0.0)
     variances = (squares / (draws * (draws - 1))).T
-    game = _ErrorGame(
-        table, variances, np.append(neighbours, size), pool @ sample.visited.start > 0, discount
-    )
+    starts, sampled = (pool @ (sample.visited.start & x) > 0 for x in (True, sample.visited.usual))
+    game = _ErrorGame(table, variances, np.append(neighbours, size), starts, sampled, discount)
     return game, node, first

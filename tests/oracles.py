@@ -80,7 +80,7 @@ def linear_quadratic(x, gain, noise, discount):
 
 
 def american_put(prices, dates=50, strike=40, rate=0.06, volatility=0.2):
-    """Values [dates + 1, N] over a year, with exercise at each date, on a fine grid of log prices."""
+    """Values [dates + 1, N] over a year, exercisable at each date, on a grid of log prices."""
     logs, dt = np.linspace(np.log(strike) - 2.5, np.log(strike) + 2.5, 20_001), 1 / dates
     moves = np.arange(-800, 801) * (logs[1] - logs[0])
     kernel = np.exp(-((moves - (rate - volatility**2 / 2) * dt) ** 2) / (2 * volatility**2 * dt))

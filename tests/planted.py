@@ -141,11 +141,12 @@ def _sampled(game, key):
     states = jax.vmap(game.sample_state)(jax.random.split(key, 2**16))
     x, first = game.parts(states)
     x = x.at[:2].set(game.numbers["centres"])  # the tops of the bumps
+    x = x.at[-1024:].set(jnp.sign(x[-1024:]))  # corners, where a fit is at its worst
     states = (x, first) if game.players == 2 else x
     return states, jax.vmap(game.optimal)(states)
 
 
 def true_error(game, value):
-    """The largest gap to V*, over 65,536 sampled states and the bumps' tops."""
+    """The largest gap to V*, over 65,536 states: sampled ones, corners and the bumps' tops."""
     states, optimal = _sampled(game, jax.random.key(99))
     return float(abs(value(states) - optimal).max())

@@ -102,3 +102,20 @@ def game_of(step, noise=None, discount=0.9, actions=2, sample=jax.random.uniform
     return type("Made", (jaxeis.Game,), body | {"num_actions": actions, "noise": noise})(
         discount=discount
     )
+
+
+def american_put():
+    """Longstaff and Schwartz's first option. A state is (date, price), and action 1 exercises."""
+
+    def step(state, action, z):
+        date, price = state
+        after = price * jnp.exp((0.06 - 0.2**2 / 2) / 50 + 0.2 * z / 50**0.5)
+        return (jnp.where(action == 1, 51, date + 1), after), action * jnp.maximum(40 - price, 0)
+
+    def sample(key):
+        u = jax.random.uniform(key, (2,))
+        return (51 * u[0]).astype(jnp.int32), 20 + 40 * u[1]
+
+    return game_of(
+        step, jaxeis.Normal(), np.exp(-0.06 / 50), 2, sample, terminal=lambda s: s[0] > 50
+    )

@@ -1,5 +1,7 @@
 """Games that a solver gets wrong unless it looks beyond its own states and draws."""
 
+import operator
+
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -15,9 +17,9 @@ from jaxeis.seeds import Seed
 
 from . import oracles
 from .planted import planted, true_error
-from .small import game_of
+from .small import american_put, game_of
 
-slow = pytest.mark.slow
+slow, first = pytest.mark.slow, operator.itemgetter(0)
 
 
 def ladder(rungs, way=1, actions=2):
@@ -83,13 +85,20 @@ def slow_ending():
     return game, 0.5, 1 / (1 - 0.99 * 0.999)
 
 
-def long_corridor():
-    """About 4,000 moves, each of which costs 0.001, at discount 1."""
-    game = game_of(
-        lambda x, *_: (x + 2.0**-12, -(2.0**-10)), None, 1, 1, lambda key: 0.01 * jax.random.uniform(key),
-        terminal=lambda x: x >= 1,
-    )  # fmt: skip
-    return game, 2.0**-8, -4 + 2.0**-6
+def long_corridor(toll=0.0):
+    """About 4,000 moves, each of which costs 0.001, at discount 1. One takes a toll."""
+
+    def step(x, *_):
+        return x + 2.0**-12, -(2.0**-10) - toll * (abs(x - 0.6) < 2.0**-13)
+
+    def sample(key):
+        return 0.01 * jax.random.uniform(key)
+
+    return (
+        game_of(step, None, 1, 1, sample, terminal=lambda x: x >= 1),
+        2.0**-8,
+        -4 + 2.0**-6 - toll,
+    )
 
 
 MANY = np.append(np.full(999, (1 - 1e-6) / 999), 1e-6)
@@ -127,6 +136,35 @@ def test_the_value_is_right_and_the_error_covers_it(key, name):
 def test_a_narrow_reward_that_every_state_can_reach(key):
     solution = solve(key, game_of(lambda x, _, u: (u, 50.0 * (abs(x - 0.777) < 0.001)), Uniform()))
     assert abs(solution.value(0.2) - 0.9) <= min(solution.error, 0.03)
+
+
+@slow
+def test_a_narrow_toll_far_from_the_starts_counts(key):
+    game, state, right = long_corridor(toll=1.0)
+    solution = solve(key, game)
+    assert abs(solution.value(state) - right) <= solution.error
+
+
+@slow
+def test_a_key_in_the_state_is_named_by_solve_and_audited_in_eis(key):
+    def sample(key):
+        return jax.random.uniform(key), key
+
+    game = game_of(lambda s, *_: ((s[0] / 2, s[1]), s[0]), None, 0.5, 1, sample, features=first)
+    with pytest.raises(TypeError, match="hold a PRNG key"):
+        solve(key, game)
+    solution = jaxeis.EIS().run(key, game, 12)
+    assert abs(solution.value((0.6, key)) - 0.8) <= solution.error + 1e-6 <= 0.05
+
+
+@slow
+def test_a_peak_that_no_sample_hits_counts_in_the_error(key):
+    def step(x, *_):
+        return x, jnp.exp(-((x - 0.3) ** 2).sum() / (2 * 0.1**2))
+
+    game = game_of(step, None, 0.5, 1, lambda key: jax.random.uniform(key, (8,)))
+    loop = jaxeis.EIS(regressor=jaxeis.Neural(hidden=(4,)))
+    assert 2 <= loop.solution(key, game, loop.init(key, game)).error <= 4  # its value is still 0
 
 
 @slow
@@ -188,24 +226,9 @@ def test_frozen_lake(foreign, key):
     assert solution.converged
 
 
-def put():
-    """Longstaff and Schwartz's first option. A state is (date, price), and action 1 exercises."""
-
-    def step(state, action, z):
-        date, price = state
-        after = price * jnp.exp((0.06 - 0.2**2 / 2) / 50 + 0.2 * z / 50**0.5)
-        return (jnp.where(action == 1, 51, date + 1), after), action * jnp.maximum(40 - price, 0)
-
-    def sample(key):
-        u = jax.random.uniform(key, (2,))
-        return (51 * u[0]).astype(jnp.int32), 20 + 40 * u[1]
-
-    return game_of(step, Normal(), np.exp(-0.06 / 50), 2, sample, terminal=lambda s: s[0] > 50)
-
-
 @slow
 def test_the_american_put(key):
-    solution, prices = solve(key, put()), np.linspace(20, 60, 4001)
+    solution, prices = solve(key, american_put()), np.linspace(20, 60, 4001)
     optimal = oracles.american_put(prices)
     assert optimal[0, 1600] == pytest.approx(4.478, abs=5e-4)
     found = solution.value(tuple(np.meshgrid(np.arange(51), prices, indexing="ij")))

@@ -120,7 +120,7 @@ def test_a_value_that_calls_a_rebound_jitted_function(key):
         return network(state)
 
     for level in 0.0, 8.0:
-        network = jax.jit(lambda state, weights=jnp.full(2, level): weights.mean() + 0 * state)  # noqa: B023
+        network = jax.jit(lambda state, weights=jnp.full(2, level): weights.mean() + 0 * state)
         assert jaxeis.SparseSampling(1, 2)(key, Drift(), value, 0.0).value == level / 2
 
 

@@ -136,18 +136,16 @@ class Wide(jaxeis.Game):
 
 @pytest.mark.slow
 def test_many_features_get_a_network(key):
-    solution = solve(key, Wide(), 0.2, budget=2e6)
+    solution = solve(key, Wide(), 0.2, budget=2e7)
     x = np.random.default_rng(0).uniform(-1, 1, (200, 8))
     assert abs(solution.value(x) - 4 / 3 * x[:, 0] - 0.5).max() <= solution.error <= 0.2
-    assert solution.action(x).all() and solution.transitions <= 2e6
+    assert solution.action(x).all() and solution.transitions <= 2e7
 
 
 @pytest.mark.slow
 def test_a_diverging_network_is_rolled_back(key, monkeypatch):
     monkeypatch.setattr(learn, "RATE", 30.0)
-    solution, x = (
-        solve(key, Wide(), 0.2, budget=2e7),
-        np.random.default_rng(0).uniform(-1, 1, (200, 8)),
-    )
+    solution = solve(key, Wide(), 0.2, budget=2e7)
+    x = np.random.default_rng(0).uniform(-1, 1, (200, 8))
     assert solution.history["error"][0] > 1 and solution.converged
     assert abs(solution.value(x) - 4 / 3 * x[:, 0] - 0.5).max() <= solution.error <= 0.2

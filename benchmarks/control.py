@@ -20,7 +20,7 @@ TASKS = {
     "CartPole-v1": (495, 2),
     "Acrobot-v1": (-85, 2),
 }
-BUDGETS = 1e6, 1.5e6, 2e6, 4e6, 8e6, 16e6
+BUDGETS = 2.5e5, 5e5, 1e6, 1.5e6, 2e6, 4e6, 8e6, 16e6
 MAX_STEPS = 2_000_000
 
 # The settings are those in rejax's configs/gymnax, where PPO is not tuned for MountainCar.

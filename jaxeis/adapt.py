@@ -48,8 +48,8 @@ def diagnose(
     # The audit may have met events that are too rare for the nodes' draws.
     scarcity = min(found.width / width, (found.width / width) ** 0.5)
     noise = max(expected.noise, found.verdict.noise * scarcity / 2)
-    spacing = expected.spacing
-    least = max(spacing * min(1 / 3, tolerance / (2 * found.error)), noise / 8, SLIGHT * tolerance)
+    spacing, error = expected.spacing, max(found.error, tolerance)
+    least = max(spacing * min(1 / 3, tolerance / (2 * error)), noise / 8, SLIGHT * tolerance)
     rows = _at_misses(expected, found, scarcity, tolerance)
     for side, needs in enumerate(expected.needs):
         for axis, need in enumerate(needs):

@@ -30,6 +30,7 @@ from .weigh import Sample, Verdict, weigh
 FULL = 10**7  # draws in an audit that may say "converged"
 REPLICATES = 4  # independent estimates of each residual, which give its standard error
 SCREENED = 0.3  # the share of the draws that goes to screening, unless expectations are exact
+LEAST_DECAY = 2.0**-23  # for each move of endless play at discount 1; float32 can tell it from 0
 MIN_LANES, MAX_LANES = 256, 2048
 
 
@@ -175,13 +176,18 @@ def _audit(prober: Prober, game: Game, policy: Any, effort: Effort, suspicion: A
     sample, values = _measure_closely(prober, game, setting, visited, schedule.runs, effort)
 
     # The audited states can form cycles where the game cannot, so its episodes limit the horizon.
-    discount = xp.minimum(game.discount, 1 - xp.maximum(0.25 / episode, 1e-7))
+    discount = xp.minimum(game.discount, 1 - xp.maximum(0.25 / episode, LEAST_DECAY))
+    # The residuals of endless play say nothing at discount 1, so it is charged for its value.
+    charge = xp.where(xp.isinf(episode) & (decay < LEAST_DECAY), LEAST_DECAY * values, 0)
+    sample = sample._replace(residuals=sample.residuals - charge[:, None, None])
     verdict = weigh(sample, discount) if xp is np else _weigh_on_host(sample, discount)
     # If play is still moving outwards when the walks end, the value beyond is anyone's guess.
     drifts = xp.isinf(episode) & _drifting(xp, frame, walked)
     span = xp.ptp(xp.where(visited.live & visited.usual, values, values[0]))
     unseen = xp.where(drifts, span * (1 - decay) ** (RECORDS * schedule.stride), 0)
     error, shortfall = (xp.minimum(x + unseen, 2 * game.value_bound) for x in verdict[:2])
+    # Likewise a value that is too high has no residual if play can idle; only a policy shows it.
+    error = xp.where(decay < LEAST_DECAY, xp.maximum(error, shortfall), error)
     verdict = verdict._replace(error=error, shortfall=shortfall)
     width = REPLICATES * effort.focus * schedule.runs * run_length(game)
     covered = with_margin(xp, box)
@@ -234,10 +240,13 @@ def _measure_closely(
     lanes, lattices = xp.arange(effort.lanes, dtype=np.int32), REPLICATES * size
     states = batch.take(visited.states, lanes % size)
     seeds = batch.take(prober.seeds(2, 0, lattices), lanes % lattices)
+    total = runs * np.int32(effort.focus)
+    # Each lattice starts at another run, or the first successors would share a few quantiles.
+    offsets = (lanes % lattices * 0.618034 % 1 * total).astype(np.int32) + lanes // lattices
 
     def run(index: Any, radius: Any, asks: bool) -> Measured:
-        probes = Probes(states, seeds, lanes // lattices * runs + index, radius)
-        now = setting._replace(runs=runs * np.int32(effort.focus), asks=np.bool_(asks))
+        probes = Probes(states, seeds, (offsets + index * effort.focus) % total, radius)
+        now = setting._replace(runs=total, asks=np.bool_(asks))
         return prober.measure(now, probes)
 
     def by_state(x: Any) -> Any:  # [lanes, ...] as [lanes of one state, G, ...]

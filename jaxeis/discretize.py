@@ -18,7 +18,6 @@ from scipy import sparse
 from . import batch, rules
 from .audit import FULL, Effort
 from .backup import WORST, safe_action, select
-from .check import check_traces
 from .core import Game, State
 from .freeze import freeze
 from .functions import Value
@@ -99,7 +98,6 @@ def discretize(key: Array, game: Game, cells: int = 64, width: int = 128) -> Dis
     """
     if cells < 1 or width < 1:
         raise ValueError(f"cells and width must be positive, not {cells} and {width}.")
-    check_traces(game)
     seed, original = Seed.of(key, np), freeze(game)
     game, region, calls = explore(seed, original, Effort.of(original, FULL))
     if region is None:

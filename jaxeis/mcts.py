@@ -102,6 +102,19 @@ def _best_quickly(node: Node, scores: Array) -> Array:
     return jnp.where(allowed, order, 2 * count).min(0) % count
 
 
+def _unless_starved(node: Node, scores: Array) -> Array:
+    """The best actions [B], or those that have less than half of their prior's share of visits.
+
+    With chance and flat leaves, an action's mean return is low until each of its many outcomes has
+    been looked past, so a quick, sure reward would starve it for good.
+    """
+    if node.flatness is not None:
+        due = node.prior * (node.flatness * node.visits.sum(0) / 2)[None]
+        starved = node.visits + 1 <= due
+        scores = jnp.where(starved.any(0, keepdims=True), due - node.visits, scores)
+    return _best_quickly(node, scores)
+
+
 def _randomness(game: Game) -> tuple[bool, bool]:
     """Whether the next state, and whether the reward, can depend on the noise."""
     if game.noise is None:
@@ -241,7 +254,7 @@ class PUCT(_Guided):
         low, high = jnp.minimum(q.min(0), node.mean), jnp.maximum(q.max(0), node.mean)
         value = jnp.where(tried, q - low[None], 0) / jnp.maximum(high - low, 1e-8)[None]
         weight = jnp.sqrt(visits) * (self.exploration + jnp.log((visits + 19653) / 19652))
-        return _best_quickly(node, value + weight[None] * node.prior / (node.visits + 1))
+        return _unless_starved(node, value + weight[None] * node.prior / (node.visits + 1))
 
     def _at_root(self, node: Node, simulation: Any, least_visits: Any) -> Array:
         if not least_visits:
@@ -304,7 +317,7 @@ class GumbelMCTS(_Guided):
         scores = self._improved(node) - node.visits / (1 + visits)
         if not self.plain:  # one unlucky return would otherwise rule an action out for good
             scores += 2 * (((node.visits + 1) * len(scores)) ** 2 <= visits)
-        return _best_quickly(node, scores)
+        return _unless_starved(node, scores)
 
     def _at_root(self, node: Node, simulation: Any, context: Any) -> Array:
         base, schedules, considered = context

@@ -102,7 +102,8 @@ def _draw_starts(game: Game, index: int, count: int, idle: Idle) -> Any:
 
 
 def sampled_starts(game: Game, limit: int, idle: Idle = ()) -> State:
-    """The distinct states that the game samples: drawn until doubling the draws finds no more."""
+    """The distinct states that the game samples: drawn until doubling the draws finds no more,
+    or finds only the far tail of a distribution that has no end."""
     count = min(2**14, batch.lanes(rules.state_size(game)))
     states, prints = jax.device_get(_draw_starts(game, 0, count, idle))
     prints, drawn, known = _joined(prints), 1, 0
@@ -110,7 +111,7 @@ def sampled_starts(game: Game, limit: int, idle: Idle = ()) -> State:
         prints, first = np.unique(prints, return_index=True)
         states = batch.take(states, first)
         _refuse_above(limit, len(prints))
-        if len(prints) == known:
+        if len(prints) == known or drawn * count > max(2**21, 256 * len(prints)):
             return states
         more = [jax.device_get(_draw_starts(game, drawn + k, count, idle)) for k in range(drawn)]
         known, drawn = len(prints), 2 * drawn

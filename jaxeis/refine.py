@@ -18,7 +18,6 @@ from .expect import expect
 from .interpolate import advantages_of, blank_policy, carried_over, interpolants
 from .place import place
 from .progress import progress
-from .quadrature import exact_outcomes
 from .region import Region
 from .seeds import Seed
 from .stages import FINEST, MAX_STAGES, Budget, Stage
@@ -103,14 +102,16 @@ def _advance(
     finite = simulate(seed.child(0), game, placement, width, guess)
     solved = finite.solve(tolerance / 100, np.append(guess[finite.placement.valid], 0))
     spent, values = spent + finite.transitions, solved.values[finite.placement.alias()]
-    advantages = None if exact_outcomes(game) else advantages_of(finite, solved.values)
+    advantages = advantages_of(finite, solved.values)
     expected = expect(region, finite, solved, advantages)
     suspicion = None if advantages is None else lambda visited: expected.at(visited).sum(1)
     audited = interpolants(game, stage.axes, values, advantages, padded=True)
 
     def error_of(found: Findings) -> float:
         # The audit cannot look beside every node, but each node's draws tell of their own noise.
-        return math.hypot(found.error, expected.blur) if np.isfinite(solved.error) else math.inf
+        error = math.hypot(found.error, expected.blur) if np.isfinite(solved.error) else math.inf
+        # Nor does it claim less than the grid expects; but that is too much where the value jumps.
+        return max(error, min(expected.spacing / 2 + expected.noise, tolerance))
 
     def decide(found: Findings, error: float) -> Stage | str:
         errors = [*history["error"], error]

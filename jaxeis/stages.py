@@ -125,7 +125,8 @@ class Budget(NamedTuple):
             return reason
         if isinstance(self.game.noise, Key):
             return f"{reason}; noise declared as Choice, Uniform or Normal converges far faster"
-        return f"{reason}; raise the budget or the tolerance"
+        # An error that is still of the values' own order may be a jump's, which no budget mends.
+        return f"{reason}; raise the budget or the tolerance" if errors[-1] < size / 20 else reason
 
 
 def _last_fit(fails: Callable[[int], bool], options: range) -> int:

@@ -121,6 +121,7 @@ class Node(NamedTuple):
         visits, q: [A, B]; q is the mean return, the exact one if proven, or 0 if untried.
         raw: [B], the value function's estimate.
         mean: [B], the mean of that and of every return through the node.
+        flatness: [B], of the leaves, in a tree with chance nodes; else None.
     """
 
     prior: Array
@@ -128,6 +129,7 @@ class Node(NamedTuple):
     q: Array
     raw: Array
     mean: Array
+    flatness: Array | None = None
 
 
 class Shape(NamedTuple):
@@ -407,6 +409,8 @@ class Grower:
         taken = jnp.arange(self.game.num_actions)[:, None] == action[None]
         edges = made_whole(lambda: jnp.where(taken[None], edge.T[:, None], edges), simulation >= 0)
         seen, best, proven = self.view(edges, facts)
+        if outcomes is not None and tree.scales is not None:
+            seen = seen._replace(flatness=tree.flatness())
         choice = (
             self.rule._at_root(seen, simulation + 1, self.context)
             if at_root

@@ -101,11 +101,22 @@ def long_corridor(toll=0.0):
     )
 
 
+def house_sale():
+    """Each offer costs 1 and is uniform up to 100. Play starts with none, far from the kink."""
+
+    def step(x, action, u):
+        return jnp.where(action == 1, -1.0, 100 * u), jnp.where(action == 1, x, -1.0)
+
+    game = game_of(step, Uniform(), 1, 2, lambda key: 0.0, terminal=lambda x: x < 0)
+    return game, 0.0, 100 - 200**0.5
+
+
 MANY = np.append(np.full(999, (1 - 1e-6) / 999), 1e-6)
 RIGHT = {
     "ladder": lambda: ladder(6),
     "far trapdoor": lambda: trapdoor(Choice([1 - 1e-4, 1e-4]), lambda k: k == 1),
     "low tail": lambda: (gamble(Uniform(), lambda u: 1e6 * (u < 1e-6)), 0.5, 5),
+    "house sale": house_sale,
     "tall ladder": lambda: ladder(25, -1, 4),
     "drift": lambda: drift(0.001, 0.999),
     "trapdoor in a tail": lambda: trapdoor(Normal(), lambda z: z > 3.7),
@@ -124,11 +135,11 @@ RIGHT = {
 
 
 @pytest.mark.parametrize(
-    "name", [*list(RIGHT)[:3], *(pytest.param(x, marks=slow) for x in list(RIGHT)[3:])]
+    "name", [*list(RIGHT)[:4], *(pytest.param(x, marks=slow) for x in list(RIGHT)[4:])]
 )
 def test_the_value_is_right_and_the_error_covers_it(key, name):
     game, state, right = RIGHT[name]()
-    solution = solve(key, game, budget=2e7 if name in list(RIGHT)[:3] else 1e8)
+    solution = solve(key, game, budget=2e7 if name in list(RIGHT)[:4] else 1e8)
     assert abs(solution.value(state) - right) <= min(solution.error + 1e-5 * abs(right), 0.011)
 
 
@@ -185,6 +196,43 @@ def test_a_drift_that_outlasts_the_walks_counts_in_the_error(key):
 )
 def test_the_policy_sees_what_the_value_saw(key, noise, loss, best):
     assert (solve(key, gamble(noise, loss)).action(np.linspace(0, 1, 99)) == best).all()
+
+
+def free_wait(noise):
+    """At discount 1, action 0 waits for nothing. Action 1 advances, and reaching 1 pays 1."""
+
+    def step(x, action, z):
+        after = x + action * (0.1 if z is None else 0.1 + 0.01 * z)
+        return after, 1.0 * (after >= 1)
+
+    return game_of(step, noise, 1, terminal=lambda x: x >= 1)
+
+
+@pytest.mark.parametrize("noise", [None, pytest.param(Normal(), marks=slow)], ids=str)
+def test_a_policy_does_not_wait_for_ever_at_discount_one(key, noise):
+    game = free_wait(noise)
+    solution = solve(key, game, budget=1e7)
+    assert solution.converged and jaxeis.play(key, game, solution).mean == 1
+    waiting = jaxeis.estimate_error(key, game, solution.value, lambda x: 0)[0]
+    assert 1 <= waiting <= 2
+
+
+@slow
+def test_a_free_wait_does_not_hide_a_wrong_value(key):
+    """Bold play in a casino with odds of 0.4 is optimal (Dubins and Savage); staking 0 is free."""
+
+    def step(x, action, won):
+        after = x + (2 * won - 1) * action / 2 * jnp.minimum(x, 1 - x)
+        return after, 1.0 * (after >= 1)
+
+    def bold(x, moves=40):
+        later = bold(2 * x % 1, moves - 1) if moves else 0
+        return np.where(x < 0.5, 0.4 * later, 0.4 + 0.6 * later)
+
+    game = game_of(step, Choice([0.6, 0.4]), 1, 3, terminal=lambda x: (x <= 0) | (x >= 1))
+    solution, x = solve(key, game, budget=2e7), np.linspace(0.001, 0.999, 999)
+    assert abs(solution.value(x) - bold(x)).max() <= min(solution.error, 0.01)
+    assert jaxeis.play(key, game, solution, episodes=4096).mean == pytest.approx(0.4, abs=0.03)
 
 
 def test_a_state_far_outside_has_no_value_but_has_a_policy_and_can_be_a_leaf(key):

@@ -8,7 +8,7 @@ import jaxeis
 from jaxeis import TabularGame, games, value_iteration
 
 from . import oracles
-from .small import Dense, maze
+from .small import Dense, game_of, maze
 
 
 def values(game, **options):
@@ -307,3 +307,12 @@ def test_a_counter_matters_to_a_policy_that_reads_it():
 
     solution = value_iteration(Parity(), policy=lambda state: jnp.eye(2)[state[0]])
     assert solution.value((0, 0)) == 1 / 2 + 1 / 8 + 1 / 32
+
+
+@pytest.mark.slow
+def test_starts_with_a_long_tail_are_drawn_only_so_far():
+    def sample(key):
+        return jax.random.poisson(key, 3.0) * jax.random.geometric(jax.random.fold_in(key, 1), 0.02)
+
+    solution = value_iteration(game_of(lambda x, *_: (x // 2, 1.0 * x), None, 0.5, 1, sample))
+    assert solution.value(12) == 12 + 3 + 0.75 + 0.125

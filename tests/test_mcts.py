@@ -12,7 +12,7 @@ from jaxeis import batch
 from jaxeis.games import CaseStudy, TicTacToe
 
 from . import oracles
-from .small import Dense, table
+from .small import Dense, game_of, table
 
 
 @pytest.mark.parametrize("rule", ["puct", "gumbel"])
@@ -381,3 +381,17 @@ def test_gradients_pass_through_chance_nodes(key, kind):
     by_prize, by_odds = jax.jit(jax.grad(worth, (0, 1)))(prizes, odds)
     np.testing.assert_allclose(by_prize, odds, atol=1e-4)
     np.testing.assert_allclose(by_odds[:2], (prizes - odds @ prizes)[:2], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("search", [jaxeis.PUCT, jaxeis.GumbelMCTS])
+def test_a_sure_reward_does_not_starve_a_better_one_behind_two_dice(key, search):
+    """With a 4 and two rolls left, rolling on is worth 4.25."""
+
+    def step(state, action, die):
+        (left, face), keeps = state, action == 0
+        return (jnp.where(keeps, 0, left - 1), die + 1), face * (keeps | (left == 1))
+
+    game = game_of(step, jaxeis.Choice(6), 1, 2, lambda key: (3, 4), terminal=lambda s: s[0] <= 0)
+    plan = search(5000)(key, game, None, (3, 4))
+    assert plan.action == 1 and plan.q[1] == pytest.approx(4.25, abs=0.02)

@@ -240,12 +240,8 @@ def pendulum(quick: bool) -> None:
 
 
 def frugality(quick: bool) -> None:
-    game = games.CaseStudy()
-    needed = np.mean([jaxeis.solve(key, game, 0.05).transitions for key in _seeds(quick)])
-    count, model = (
-        512 if quick else int(needed / 10) // 1000 * 1000,
-        NeuralGaussian((16,), steps=50, batch_size=256),
-    )
+    game, count = games.CaseStudy(), 512 if quick else 44_000
+    model = NeuralGaussian((16,), steps=50, batch_size=256)
     for name, loop in _rivals(model, jaxeis.Grid()).items():
         errors = [
             oracles.case_error(
@@ -254,7 +250,7 @@ def frugality(quick: bool) -> None:
             for key in _seeds(quick)
         ]
         report(
-            f"case study from {count:,} transitions (solve: {needed:,.0f}), {name}",
+            f"case study from {count:,} transitions, {name}",
             f"sup error {interval(errors)}",
             "0.05" * (name == "itervaml"),
             np.mean(errors) <= 0.05,

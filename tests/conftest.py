@@ -20,3 +20,10 @@ def foreign():
     """For other libraries' environments, which rely on rank promotion and 32 bits."""
     with jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_code():
+    """Each program holds memory maps, and XLA crashes at Linux's limit of 65,530 in a process."""
+    yield
+    jax.clear_caches()

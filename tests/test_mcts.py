@@ -305,7 +305,7 @@ class Wage(jaxeis.Game):
 def test_a_late_noisy_reward_is_neither_shrunk_nor_inflated(key, kind, noise, remembers):
     for sign, length, size in itertools.product([1, -1], [2, np.inf], [0.0, 0.01]):
         game = Wage(noise, remembers, sign, length)
-        plan = kind(128)(key, game, ripple(size), np.zeros((64, 3)))
+        plan = kind(128)(key, game, ripple(size), np.zeros((256, 3)))
         np.testing.assert_allclose(sign * plan.q.mean(0), [0.45, 0.7], atol=0.04)
         assert sign * plan.value.mean() == pytest.approx(0.7, abs=0.04)
         assert plan.action.mean() > 0.9

@@ -73,7 +73,6 @@ def _trace(game: Game, rewards: Any) -> Code:
         # A method that cannot be traced is left to raise its error where it is needed.
         with contextlib.suppress(Exception):
             program, constants = Program.of(function, game, *specs)
-            constants = [x.copy() if isinstance(x, np.ndarray) else x for x in constants]
             methods[name] = functools.partial(program, constants)
             texts.extend([name, program.text, *map(digest, constants)])
 

@@ -46,7 +46,10 @@ class Program:
         """The function as it is now, and the arrays that it closes over."""
         closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*specs)
         text = str(closed.jaxpr) + "".join(map(digest, _inner_constants(closed.jaxpr)))
-        return Program(source, text, closed.jaxpr, jax.tree.structure(shapes)), list(closed.consts)
+        # Copies: while its own conversion of a NumPy array lives, JAX misses changes in place.
+        constants = [x.copy() if isinstance(x, np.ndarray) else x for x in closed.consts]
+        jaxpr = closed.replace(consts=constants).jaxpr
+        return Program(source, text, jaxpr, jax.tree.structure(shapes)), constants
 
     def __call__(self, constants: Iterable[Any], *arguments: Any) -> Any:
         pairs = zip(jax.tree.leaves(arguments), self.jaxpr.invars, strict=True)

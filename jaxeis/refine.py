@@ -153,8 +153,8 @@ def _advance(
     value, policy = interpolants(game, stage.axes, values, advantages, padded=False)
     value = value.replace(covered=found.covered)
     history = {
-        "error": np.append(history["error"], error),
-        "transitions": np.append(history["transitions"], spent),
+        "error": np.array([*history["error"], error], float),
+        "transitions": np.array([*history["transitions"], spent], float),
         "value": (*history["value"], value),
     }
     solution = Solution(value, policy, error, message == REACHED, spent, history, message)

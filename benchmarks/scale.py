@@ -36,7 +36,7 @@ def growth(quick: bool) -> None:
     def step(queries=2048, width=32, cells=32):
         eis = EIS(SparseSampling(1, width), Grid(cells), UniformStates(queries))
         state = eis.init(KEY, CaseStudy())
-        compiled = EIS.step.lower(eis, KEY, CaseStudy(), state).compile()
+        compiled = jax.jit(EIS.step).lower(eis, KEY, CaseStudy(), state).compile()
         return lambda: compiled(
             eis, KEY, CaseStudy(), state
         ), compiled.memory_analysis().temp_size_in_bytes

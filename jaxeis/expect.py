@@ -36,6 +36,11 @@ class Expectation(NamedTuple):
         """The error that is owed to interpolation."""
         return max(need.max(initial=0) for side in self.needs for need in side)
 
+    @property
+    def error(self) -> float:
+        """The error to expect if every axis, and the draws, are at their worst in one place."""
+        return self.noise + max(sum(need.max(initial=0) for need in side) for side in self.needs)
+
     def at(self, visited: Visited) -> np.ndarray:
         """The residual [N, D + 1] to expect at N states: from each axis, and from the draws."""
         found = np.zeros((len(visited.side), len(self.axes[0]) + 1))

@@ -111,7 +111,7 @@ def _advance(
         # The audit cannot look beside every node, but each node's draws tell of their own noise.
         error = math.hypot(found.error, expected.blur) if np.isfinite(solved.error) else math.inf
         # Nor does it claim less than the grid expects; but that is too much where the value jumps.
-        return max(error, min(expected.spacing / 2 + expected.noise, tolerance))
+        return max(error, min(expected.error, tolerance))
 
     def decide(found: Findings, error: float) -> Stage | str:
         errors = [*history["error"], error]

@@ -66,12 +66,12 @@ def _impure(game: Game) -> ValueError:
 
 
 def check_traces(game: Game) -> None:
+    """Randomness from NumPy or Python is frozen by tracing, so two traces differ."""
     if rules.holds_key(game):
         raise TypeError(
             f"{type(game).__name__}'s states hold a PRNG key, so their futures are fixed and no "
             "two are alike; draw from step's `noise` instead."
         )
-    """Randomness from NumPy or Python is frozen by tracing, so two traces differ."""
     spec = rules.state_spec(freeze(game))
     game._validate()
 

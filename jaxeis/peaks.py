@@ -74,7 +74,8 @@ def _outline(xp: Any, cloud: Any) -> Callable[[Any], Any]:
         x = (points - centre) / spread
         return (x @ precision * x).sum(1)
 
-    return lambda points: radius(points) <= 1.25 * radius(cloud).max()
+    farthest = 1.25 * radius(cloud).max()
+    return lambda points: radius(points) <= farthest
 
 
 def _is_float(leaf: Any) -> bool:

@@ -10,6 +10,7 @@ from jax import Array
 
 from .core import Game, State, overrides
 from .noise import Choice
+from .programs import is_key
 from .seeds import many_keys
 
 
@@ -147,8 +148,7 @@ def _spec(structure: Any, types: tuple[Any, ...], _precision: Any) -> State:
 
 def holds_key(game: Game) -> bool:
     """Whether a state holds a typed PRNG key, which NumPy cannot."""
-    specs = jax.tree.leaves(state_spec(game))
-    return any(jnp.issubdtype(spec.dtype, jax.dtypes.prng_key) for spec in specs)
+    return any(map(is_key, jax.tree.leaves(state_spec(game))))
 
 
 def blank_state(game: Game, *batch: int) -> State:
